@@ -1,0 +1,14 @@
+"""Reductions that the probe and the checkpoint scanner share."""
+
+from normprobe.tensors.norms import (
+    Scalar,
+    chunks,
+    distance,
+    l1_norm,
+    l2_norm,
+    l2_norms,
+    peak,
+    row_norms,
+)
+
+__all__ = ["Scalar", "chunks", "distance", "l1_norm", "l2_norm", "l2_norms", "peak", "row_norms"]
