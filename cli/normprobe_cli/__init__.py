@@ -1,0 +1,1 @@
+"""The `normprobe` command: wiring only, one verb a file."""

@@ -1,0 +1,3 @@
+from normprobe_cli.app import main
+
+main()

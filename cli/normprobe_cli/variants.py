@@ -1,0 +1,2 @@
+def variants() -> None:
+    raise NotImplementedError
