@@ -1,0 +1,1 @@
+"""Checkpoint files, series of them, and the models that they belong to."""
