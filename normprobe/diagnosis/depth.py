@@ -16,6 +16,7 @@ from normprobe.diagnosis.windows import (
     final_streak,
     log_of_positive,
     window_medians,
+    window_size,
 )
 from normprobe.diagnosis.words import number, times
 from normprobe.errors import NormProbeError
@@ -117,8 +118,7 @@ class _History:
         step_ratios = _shapes(logs)[0]
         known = np.isfinite(step_ratios)
         self.steps, self.step_ratios = steps[known], step_ratios[known]
-        # Short runs get shorter windows, so that their end is judged and not their start.
-        self.window = int(np.clip(len(self.steps) // 4, 1, WINDOW))
+        self.window = window_size(len(self.steps), WINDOW)
         self.logs = window_medians(logs[known], self.window)
         self.ratios, self.slopes, self.spans = _shapes(self.logs)
 

@@ -1,17 +1,14 @@
 """A run as the rules see it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from normprobe.diagnosis.finding import Finding, Severity
-from normprobe.diagnosis.windows import Floats, Steps
+from normprobe.diagnosis.windows import Floats, Steps, batches
 from normprobe.record import MODEL, Placement, Run, Site, Table
-
-#: Sites read at once where a rule needs every step, which bounds its memory.
-_SITES_AT_ONCE = 64
 
 
 class Evidence:
@@ -30,10 +27,6 @@ class Evidence:
 
     def table(self, metric: str, sites: Sequence[str] | None = None) -> Table:
         return self.run.table(metric, sites, self.steps)
-
-    def chunks(self, metric: str, sites: Sequence[str], steps: Steps) -> Iterator[Table]:
-        for start in range(0, len(sites), _SITES_AT_ONCE):
-            yield self.run.table(metric, sites[start : start + _SITES_AT_ONCE], steps)
 
     def values(self, metric: str, sites: Sequence[str], steps: Steps) -> Floats:
         """The metric on exactly these sorted steps, with NaN where it was not measured."""
@@ -98,7 +91,7 @@ class Evidence:
         for metric, sites in watched.items():
             steps = [
                 table.steps[(table.present & ~np.isfinite(table.values)).any(axis=1)]
-                for table in self.chunks(metric, sites, self.run.steps)
+                for table in (self.run.table(metric, batch) for batch in batches(sites))
             ]
             found[metric] = np.unique(np.concatenate([self.run.steps[:0], *steps]))
         return found

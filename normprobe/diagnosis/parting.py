@@ -6,7 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from normprobe.diagnosis.evidence import Evidence
-from normprobe.diagnosis.windows import Floats, Steps, log_of_positive, window_medians
+from normprobe.diagnosis.windows import (
+    Flags,
+    Floats,
+    Steps,
+    log_of_positive,
+    window_medians,
+    window_size,
+)
 from normprobe.diagnosis.words import number
 from normprobe.record import MODEL, Run, metric_label
 
@@ -87,9 +94,9 @@ def _parting(
     return Divergence(ours.stack, ours.block, int(steps[row]), metric, message)
 
 
-def _lasting(gaps: Floats, limit: float) -> np.ndarray:
+def _lasting(gaps: Floats, limit: float) -> Flags:
     """The cells past `limit` that lie in, or just before, a window whose median is past it."""
-    size = int(np.clip(len(gaps) // 4, 1, WINDOW))
+    size = window_size(len(gaps), WINDOW)
     held = np.abs(window_medians(gaps, size)) > limit
     rows = np.arange(len(gaps))
     own, coming = (np.minimum(at // size, len(held) - 1) for at in (rows, rows + size // 2))

@@ -5,9 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normprobe.diagnosis import depth
+from normprobe.diagnosis.activations import activation_growth, fp16_headroom, massive_activations
+from normprobe.diagnosis.attention import attention_logit_growth
+from normprobe.diagnosis.connection import disconnected
+from normprobe.diagnosis.depth import exploding_gradients, gradient_mismatch, vanishing_gradients
 from normprobe.diagnosis.evidence import Evidence
 from normprobe.diagnosis.finding import SEVERITIES, Finding, Unchecked, reaches
+from normprobe.diagnosis.idle import dead_rows
+from normprobe.diagnosis.initialization import bad_init
+from normprobe.diagnosis.nonfinite import nonfinite
+from normprobe.diagnosis.runaway import runaway_norm
+from normprobe.diagnosis.series import broken_series
+from normprobe.diagnosis.spikes import spike
+from normprobe.diagnosis.updates import not_updating
 from normprobe.diagnosis.words import count
 from normprobe.errors import NormProbeError
 from normprobe.record import Run
@@ -16,9 +26,21 @@ Rule = Callable[[Evidence], Iterable[Finding]]
 
 #: By id: the rule, and what it means to pass it. Likely causes come before their effects.
 RULES: dict[str, tuple[Rule, str]] = {
-    "vanishing-gradients": (depth.vanishing_gradients, "The gradient reaches the first blocks"),
-    "exploding-gradients": (depth.exploding_gradients, "The gradient does not explode with depth"),
-    "gradient-mismatch": (depth.gradient_mismatch, "Early blocks get no outsized gradient"),
+    "nonfinite": (nonfinite, "Every value is finite"),
+    "broken-series": (broken_series, "The checkpoints are distinct and in order"),
+    "bad-init": (bad_init, "The first weights and logits have a sane scale"),
+    "disconnected": (disconnected, "A gradient reaches every trainable tensor"),
+    "not-updating": (not_updating, "Every tensor that should move does"),
+    "dead-rows": (dead_rows, "No used embedding row is dead and no expert is idle"),
+    "attention-logit-growth": (attention_logit_growth, "Attention is not saturating"),
+    "runaway-norm": (runaway_norm, "No parameter norm accelerates"),
+    "activation-growth": (activation_growth, "The residual stream keeps its scale"),
+    "vanishing-gradients": (vanishing_gradients, "The gradient reaches the first blocks"),
+    "exploding-gradients": (exploding_gradients, "The gradient does not explode with depth"),
+    "spike": (spike, "No gradient or update spikes"),
+    "fp16-headroom": (fp16_headroom, "Activations stay well below the fp16 limit"),
+    "gradient-mismatch": (gradient_mismatch, "Early blocks get no outsized gradient"),
+    "massive-activations": (massive_activations, "No activation dwarfs the rest"),
 }
 
 

@@ -1,11 +1,20 @@
 """Robust summaries over steps, of matrices in which NaN marks a gap."""
 
+from collections.abc import Iterator
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Steps = NDArray[np.int64]
+_Item = TypeVar("_Item")
+
+
+def batches(sites: list[_Item], size: int = 64) -> Iterator[list[_Item]]:
+    """A few sites at a time, which bounds the memory of a rule that reads every step."""
+    return (sites[start : start + size] for start in range(0, len(sites), size))
 
 
 def median(values: Floats, axis: int = 0) -> Floats:
@@ -15,6 +24,11 @@ def median(values: Floats, axis: int = 0) -> Floats:
     low = np.take_along_axis(ordered, np.maximum(known - 1, 0) // 2, axis)
     high = np.take_along_axis(ordered, known // 2, axis)
     return np.squeeze(low / 2 + high / 2, axis)
+
+
+def window_size(steps: int, most: int) -> int:
+    """Short runs get shorter windows, so that their end can be told from their start."""
+    return min(max(steps // 4, 1), most)
 
 
 def window_medians(values: Floats, size: int) -> Floats:
