@@ -28,6 +28,11 @@ class Evidence:
     def table(self, metric: str, sites: Sequence[str] | None = None) -> Table:
         return self.run.table(metric, sites, self.steps)
 
+    def steps_with(self, metric: str, sites: list[str]) -> Steps:
+        """The sound steps at which any of these sites has the metric."""
+        found = [self.table(metric, batch).steps for batch in batches(sites)]
+        return np.unique(np.concatenate([self.steps[:0], *found]))
+
     def values(self, metric: str, sites: Sequence[str], steps: Steps) -> Floats:
         """The metric on exactly these sorted steps, with NaN where it was not measured."""
         table = self.run.table(metric, sites, steps)
@@ -122,7 +127,7 @@ class Evidence:
         ]
         if untouched:
             return 2 * sum(untouched) >= len(untouched)
-        return self.run.steps[:1].tolist() == [0]
+        return 0 in self.run.steps
 
     @cached_property
     def _positions(self) -> dict[str, float]:

@@ -109,5 +109,5 @@ def _fit(law: Law, exponent: float, time: Floats, norm: Floats) -> Fit:
 def _independent_points(residuals: Floats) -> float:
     """A norm drifts smoothly, so neighbouring residuals repeat one another (AR(1) correction)."""
     power = residuals @ residuals
-    correlation = max(residuals[1:] @ residuals[:-1] / power, 0) if power > 0 else 0
+    correlation = max(float(residuals[1:] @ residuals[:-1] / power), 0) if power > 0 else 0
     return float(len(residuals) * (1 - correlation) / (1 + correlation))

@@ -78,7 +78,7 @@ def _expert_use(evidence: Evidence) -> dict[str, tuple[str, Steps, Flags]]:
         if (module := expert_of(site.name)) and site.name in trainable:
             members[module].append(site.name)
     for module, names in members.items():
-        used = (evidence.values("grad_norm", names, evidence.steps) > 0).any(axis=1)
+        used = np.nansum(evidence.values("grad_norm", names, evidence.steps), axis=1) > 0
         use[module] = (names[0], evidence.steps, used)
     return use
 

@@ -1,7 +1,7 @@
 """The table of rules, and the review that runs them."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,6 +42,20 @@ RULES: dict[str, tuple[Rule, str]] = {
     "gradient-mismatch": (gradient_mismatch, "Early blocks get no outsized gradient"),
     "massive-activations": (massive_activations, "No activation dwarfs the rest"),
 }
+
+_DEPTH = ("vanishing-gradients", "exploding-gradients")
+#: What each cause brings about. Effects that begin no earlier than their cause become notes.
+EFFECTS = {
+    "broken-series": ("runaway-norm", "activation-growth"),
+    "bad-init": (*_DEPTH, "attention-logit-growth", "fp16-headroom"),
+    "dead-rows": ("spike",),
+    "attention-logit-growth": (*_DEPTH, "spike"),
+    "runaway-norm": (*_DEPTH, "activation-growth", "spike"),
+    "activation-growth": (*_DEPTH, "spike"),
+    "exploding-gradients": ("spike",),
+}
+#: Weights are read every 10th step, so a cause may be dated this much after its effect.
+DATING_ERROR = 10
 
 
 @dataclass(frozen=True)
@@ -86,8 +100,32 @@ def review(run: Run) -> Review:
         findings += found
         if not found:
             passed.append(Check(id, f"{meaning}."))
+    findings = [_demoted_if_effect(finding, findings) for finding in findings]
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return Review(findings, passed, unchecked, _verdict(findings, len(unchecked)))
+
+
+def _demoted_if_effect(finding: Finding, findings: list[Finding]) -> Finding:
+    """One cause should call for one action. Its effects stay in view, as notes."""
+    for cause in findings:
+        if (
+            finding.id in EFFECTS.get(cause.id, ())
+            and finding.severity == "warning"
+            and cause.severity != "note"
+            and (cause.step or 0) <= (finding.step or 0) + DATING_ERROR
+            and _may_share_place(cause, finding)
+        ):
+            advice = f"This probably follows from {cause.id}, so fix that first. {finding.advice}"
+            return replace(finding, severity="note", advice=advice)
+    return finding
+
+
+def _may_share_place(cause: Finding, effect: Finding) -> bool:
+    if cause.stack is None:
+        return effect.stack is None or cause.id == "broken-series"
+    return cause.stack == effect.stack and (
+        None in (cause.block, effect.block) or cause.block == effect.block
+    )
 
 
 def _verdict(findings: list[Finding], unchecked: int) -> str:

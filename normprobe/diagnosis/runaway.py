@@ -23,7 +23,7 @@ POINTS = 4
 
 
 def runaway_norm(evidence: Evidence) -> Iterator[Finding]:
-    steps = evidence.table("param_norm", evidence.parts("param_norm")).steps
+    steps = evidence.steps_with("param_norm", evidence.parts("param_norm"))
     if len(steps) < POINTS:
         raise Unchecked(f"needs weights at {POINTS} steps or more")
     names = [site.name for site in evidence.parameters]
@@ -45,7 +45,7 @@ def runaway_norm(evidence: Evidence) -> Iterator[Finding]:
     column = int(growth.argmax())
     site, stretch = evidence.sites[names[column]], steps[starts[column] :]
     norms = evidence.values("param_norm", [site.name], stretch)[:, 0]
-    others = np.count_nonzero(growth) - 1
+    others = int(np.count_nonzero(growth)) - 1
     yield evidence.finding(
         "runaway-norm",
         "warning",

@@ -54,7 +54,7 @@ def broken_series(evidence: Evidence) -> Iterator[Finding]:
     if (ratios < DOUBLING_BACK).any():
         # Where the whole model doubles back, no one block is to blame.
         whole = (ratios[:, 0] < DOUBLING_BACK).any()
-        astray = (ratios < DOUBLING_BACK).any(axis=0)[1:]
+        astray = (ratios[:, 1:] < DOUBLING_BACK).any(axis=0)
         if whole and (astray.all() or not astray.any()):
             row, column = np.nanargmin(ratios[:, 0]), 0
         else:

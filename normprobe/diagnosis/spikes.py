@@ -7,7 +7,7 @@ import numpy as np
 
 from normprobe.diagnosis.evidence import Evidence
 from normprobe.diagnosis.finding import Finding, Unchecked
-from normprobe.diagnosis.windows import Floats, Steps, median, window_medians
+from normprobe.diagnosis.windows import Floats, batches, median, window_medians
 from normprobe.diagnosis.words import count, listing, number, place, times
 from normprobe.record import MODEL, metric_label
 
@@ -68,47 +68,47 @@ def spike(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _spikes(evidence: Evidence, metric: str, sites: list[str]) -> Iterator[_Spike]:
-    table = evidence.table(metric, sites)
-    if len(table.steps) <= FEWEST_BEFORE:
+    steps = evidence.steps_with(metric, sites)
+    if len(steps) <= FEWEST_BEFORE:
         return
-    usual, highest, rows = _baselines(table.values)
-    limits = np.where(table.steps < evidence.run.steps[0] + OPENING_STEPS, OPENING_JUMP, JUMP)
-    floors = SHARE * np.sqrt(np.nansum(usual**2, axis=1, keepdims=True))
-    bars = np.where(usual > 0, np.maximum(JUMP * usual, floors), np.inf)
-    # Column by column, so that no second matrix of the run's size is needed.
-    suspect = np.zeros(len(rows), dtype=bool)
-    for column in range(len(sites)):
-        suspect |= table.values[:, column] > bars[rows, column]
-    for row in np.flatnonzero(suspect):
-        values, base = table.values[row], rows[row]
-        jumps = np.where(usual[base] > 0, values / usual[base], np.nan)
-        jumped = (values > bars[base]) & (jumps > limits[row])
+    # Which baseline serves each step: one for each of the first steps, then one a window.
+    rows = np.arange(len(steps))
+    bases = np.where(rows < WINDOW, rows, WINDOW + rows // WINDOW - 1)
+    suspect, baselines = np.zeros(len(steps), dtype=bool), []
+    for batch in batches(sites):
+        values = evidence.values(metric, batch, steps)
+        baselines.append(_baselines(values))
+        suspect |= (values > JUMP * baselines[-1][bases]).any(axis=1)
+    usual = np.hstack(baselines)
+    # The first few baselines rest on too few steps to count as a level that the run has held.
+    highest = np.vstack([usual[:WINDOW], np.fmax.accumulate(usual[WINDOW:])])
+    floors = SHARE * np.sqrt(np.nansum(usual**2, axis=1))
+    steps, bases = steps[suspect], bases[suspect]
+    for step, base, now in zip(steps, bases, evidence.values(metric, sites, steps), strict=True):
+        jumps = now / usual[base]
+        limit = OPENING_JUMP if step < evidence.run.steps[0] + OPENING_STEPS else JUMP
+        jumped = (now > floors[base]) & (jumps > limit)
         # Once the loss is low, one hard batch is a large multiple of a tiny gradient, and a
         # schedule that restarts returns to a level that it has held. Neither is new ground.
-        unprecedented = bool((values > JUMP * highest[base])[jumped].any())
+        unprecedented = bool((now > JUMP * highest[base])[jumped].any())
         if jumped.any() and (unprecedented or metric == "grad_norm"):
-            known = np.flatnonzero(np.isfinite(jumps))
+            known = np.flatnonzero(np.isfinite(jumps)).tolist()
             yield _Spike(
-                int(table.steps[row]),
+                int(step),
                 metric,
-                {sites[column]: float(values[column]) for column in known},
+                {sites[column]: float(now[column]) for column in known},
                 {sites[column]: float(jumps[column]) for column in known},
                 unprecedented,
             )
 
 
-def _baselines(values: Floats) -> tuple[Floats, Floats, Steps]:
-    """Medians of earlier steps, their running maximum, and which of them serves each step."""
-    opening = min(WINDOW, len(values))
-    growing = [
-        median(values[:row]) if row >= FEWEST_BEFORE else np.full(values.shape[1], np.nan)
-        for row in range(opening)
-    ]
-    windows = window_medians(values, WINDOW)
-    usual = np.concatenate([growing, windows])
-    highest = np.concatenate([growing, np.fmax.accumulate(windows)])
-    rows = np.arange(len(values))
-    return usual, highest, np.where(rows < opening, rows, opening + rows // WINDOW - 1)
+def _baselines(values: Floats) -> Floats:
+    """The medians of all steps before each of the first steps, then those of each window."""
+    usual = np.full((WINDOW, values.shape[1]), np.nan)
+    for row in range(FEWEST_BEFORE, WINDOW):
+        usual[row] = median(values[:row])
+    usual = np.vstack([usual, window_medians(values, WINDOW)])
+    return np.where(usual > 0, usual, np.nan)
 
 
 def _describe(

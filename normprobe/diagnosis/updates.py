@@ -74,12 +74,11 @@ def _half(site: Site) -> bool:
 
 
 def _stuck_since(evidence: Evidence) -> dict[str, int]:
-    sampled = evidence.table("update_norm", evidence.parts("update_norm")).steps
-    rates = evidence.values("lr", [MODEL], sampled)
+    steps = evidence.steps_with("update_norm", evidence.parts("update_norm"))
+    rates = evidence.values("lr", [MODEL], steps)
     peak = np.nanmax(rates, initial=0)
-    live = ~(rates[:, 0] < LIVE_RATE * peak)
-    steps = sampled[live]
-    if len(steps) < FEWEST_UPDATES:
+    live = ~(rates < LIVE_RATE * peak)
+    if live.sum() < FEWEST_UPDATES:
         raise Unchecked(f"needs {FEWEST_UPDATES} measured updates, or a series of checkpoints")
     whole = np.nan_to_num(evidence.values("grad_norm", [MODEL], steps))
     since = {}
@@ -88,41 +87,31 @@ def _stuck_since(evidence: Evidence) -> dict[str, int]:
         gradients = evidence.values("grad_norm", names, steps)
         updates = evidence.values("update_norm", names, steps)
         norms = median(evidence.values("param_norm", names, steps[-STOPPED_UPDATES:]))
-        pushed = gradients > FAINT_GRADIENT * whole
-        for column in np.flatnonzero(final_streak(~(updates > 0)) >= FEWEST_UPDATES):
-            site = sites[column]
-            moved = np.flatnonzero(updates[:, column] > 0)
-            start = int(moved[-1]) + 1 if len(moved) else 0
-            unmeasured = np.isnan(updates[start:, column]) & (site.in_optimizer is not False)
-            stuck = start + np.flatnonzero(pushed[start:, column] & ~unmeasured)
-            if len(stuck) < (STOPPED_UPDATES if len(moved) else FEWEST_UPDATES):
-                continue
+        resting = final_streak(~(updates > 0))
+        at_rest = np.arange(len(steps))[:, np.newaxis] >= len(steps) - resting
+        outside = np.array([site.in_optimizer is False for site in sites])
+        stuck = at_rest & (gradients > FAINT_GRADIENT * whole) & ((updates == 0) | outside)
+        needed = np.where(resting < len(steps), STOPPED_UPDATES, FEWEST_UPDATES)
+        for column in np.flatnonzero((stuck & live).sum(axis=0) >= needed):
+            site, rows = sites[column], stuck[:, column]
             if _cause(site) == "other" and peak > 0:
-                step_size = peak * gradients[stuck, column].max() / norms[column]
-                if len(site.shape or ()) < 2 and step_size < FP32_STEP:
+                sgd_step = peak * gradients[rows, column].max() / norms[column]
+                if len(site.shape or ()) < 2 and sgd_step < FP32_STEP:
                     continue
                 if evidence.run.info.update_norm_estimated and site.role == "embedding":
                     continue  # The sample may hold none of the rows that were used.
-            if len(moved):
-                since[site.name] = int(steps[stuck[0]])
-            else:
-                first = evidence.table("grad_norm", [site.name]).steps[0]
-                since[site.name] = int(first)
+            since[site.name] = int(steps[rows.argmax()])
     return since
 
 
 def _between_checkpoints(evidence: Evidence) -> Iterator[Finding]:
     """Weights alone cannot tell a frozen tensor from a stuck one, except by what moves near it."""
     table = evidence.table("distance", [site.name for site in evidence.parameters])
-    moved = (table.values > 0).any(axis=0)
-    if not moved.any():
+    farthest = np.fmax.reduce(table.values, initial=np.nan)
+    moving = [evidence.parameters[column] for column in np.flatnonzero(farthest > 0)]
+    still = [evidence.parameters[column] for column in np.flatnonzero(farthest == 0)]
+    if not moving:
         raise Unchecked("needs checkpoints that differ")
-    moving = [site for site, flag in zip(evidence.parameters, moved, strict=True) if flag]
-    still = [
-        site
-        for site, flag in zip(evidence.parameters, ~moved & table.present.any(axis=0), strict=True)
-        if flag
-    ]
     matrices = {site.name for site in evidence.parameters if len(site.shape or ()) > 1}
     trained_blocks = {site.block for site in moving if site.name in matrices}
     frozen_blocks = {site.block for site in still if site.name in matrices}
