@@ -64,6 +64,12 @@ METRICS: dict[str, Metric] = {
     "skip_distance": Metric(
         "distance over two checkpoints", "series", "‖θ − θ two checkpoints earlier‖₂", 2
     ),
+    "adapter_norm": Metric(
+        "LoRA update norm", "series", "‖scale · B·A‖₂ of a LoRA pair, at its `lora_B`", 2
+    ),
+    "batch_loss": Metric(
+        "loss on the fixed batch", "series", "kept apart where `loss` is the one a Trainer logged"
+    ),
     "grad_rms": Metric("gradient RMS", "derived", "`grad_norm` / √elements"),
     "param_rms": Metric("parameter RMS", "derived", "`param_norm` / √elements"),
     "update_ratio": Metric(

@@ -48,9 +48,8 @@ class Recorder:
         self._segments: list[Segment] = []
         self._changed = True
         self._packing = lru_cache(maxsize=64)(self._plan_packing)
-        self.continues = folder is not None and storage.holds_run(folder)
         try:
-            if folder is not None and self.continues:
+            if folder is not None and storage.holds_run(folder):
                 self._manifest = storage.read_manifest(folder)
                 _require_same_model(self._manifest.layout, layout, folder)
             self.flush()
@@ -60,6 +59,10 @@ class Recorder:
             raise
         self._columns = {key: index for index, key in enumerate(self._manifest.columns)}
         self._explained = {(e.site, e.metric, e.reason) for e in self._manifest.unmeasured}
+
+    @property
+    def is_stored(self) -> bool:
+        return self._writer is not None
 
     @property
     def layout(self) -> Layout:

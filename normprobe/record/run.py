@@ -98,7 +98,9 @@ class Run:
         """Store the run, so that `load_run(folder)` opens it."""
         folder = Path(folder).expanduser()
         if storage.holds_run(folder) and not overwrite:
-            raise NormProbeError(f"{folder} already holds a run. Pass overwrite=True to replace it.")
+            raise NormProbeError(
+                f"{folder} already holds a run. Pass overwrite=True to replace it."
+            )
         try:
             with closing(storage.Writer(folder)) as writer:
                 writer.erase_steps()

@@ -4,21 +4,22 @@ The module tree, or a checkpoint's names, proposes stacks (`parts`, `stacks`, `r
 watched pass (`trace`) then shows what each block does (`dataflow`), and `survey` joins the two.
 """
 
-from normprobe.structure.parts import Part, part_tree, strip_wrappers, wrapper_chain
+from normprobe.structure.parts import Part, strip_wrappers, wrapper_chain
 from normprobe.structure.survey import Outline, Point, Survey, layout_from_names, outline_of
-from normprobe.structure.trace import Node, Trace, main_tensor, tensors_in
+from normprobe.structure.trace import PRODUCTS, Trace, is_join, main_tensor, op_name, tensors_in
 
 __all__ = [
-    "Node",
+    "PRODUCTS",
     "Outline",
     "Part",
     "Point",
     "Survey",
     "Trace",
+    "is_join",
     "layout_from_names",
     "main_tensor",
+    "op_name",
     "outline_of",
-    "part_tree",
     "strip_wrappers",
     "tensors_in",
     "wrapper_chain",

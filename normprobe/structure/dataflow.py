@@ -76,7 +76,7 @@ class Flow:
 
     def anatomy(self, output: Node) -> Anatomy:
         path = self._skip_path(output)
-        on_path = set(path)
+        on_path = {self.source, *path}
         found = Anatomy(norms=[node for node in path if node.normalizes])
         post = bool(found.norms)
         for add in path:
@@ -152,8 +152,10 @@ class Flow:
             node = node.inputs[0]
         lineage = _upstream(node, lambda _: False, lambda n: not n.constant)
         rank = len(self.source.shape)
-        return len(node.shape) == rank and node.op not in _MASKING and any(
-            n.op in ("embedding", "source") and len(n.shape) >= rank for n in lineage
+        return (
+            len(node.shape) == rank
+            and node.op not in _MASKING
+            and any(n.op in ("embedding", "source") and len(n.shape) >= rank for n in lineage)
         )
 
 

@@ -13,7 +13,7 @@ from normprobe.structure.dataflow import joint_placement
 from normprobe.structure.parts import Part, Shape, own_parameters, part_tree, part_tree_from_names
 from normprobe.structure.roles import role_inside_block, role_outside_blocks
 from normprobe.structure.stacks import Block, Candidate, given_stacks, propose_stacks
-from normprobe.structure.trace import Call, Node, Trace
+from normprobe.structure.trace import Call, Trace
 from normprobe.structure.visits import Visit, visits_of
 
 
@@ -46,6 +46,12 @@ class Outline:
             for part in member.walk()
         }
 
+    @property
+    def holders(self) -> list[str]:
+        """The modules that contain a stack, the root among them."""
+        firsts = [stack.blocks[0].members[0].name for stack in self.stacks]
+        return [n for n in self.parts if not n or any(f.startswith(n + ".") for f in firsts)]
+
     def parameters(self) -> dict[str, nn.Parameter]:
         """Of a live model. A tied tensor appears under each of its names."""
         return {
@@ -62,12 +68,26 @@ class Outline:
 @dataclass
 class Survey:
     layout: Layout = field(default_factory=Layout)
-    #: The site that each point of any later pass feeds.
-    points: dict[Point, str] = field(default_factory=dict)
-    #: The sites that each node of the surveyed pass feeds.
-    nodes: dict[Node, list[str]] = field(default_factory=lambda: defaultdict(list))
+    #: The sites that each point of a pass feeds.
+    points: dict[Point, list[str]] = field(default_factory=dict)
     #: Blocks whose parameters also serve other blocks.
     shared: list[str] = field(default_factory=list)
+    repeats: dict[str, int] = field(default_factory=dict)
+
+    def sites_at(self, point: Point) -> list[str]:
+        """The sites that one particular call feeds."""
+        every_call = self.points.get(Point(point.module, None, point.joins), [])
+        return every_call + self.points[point] if point in self.points else every_call
+
+    def calls_of(self, module: str) -> int:
+        """How many calls of the module in a pass are told apart."""
+        return self.repeats.get(module, 1)
+
+    def feed(self, point: Point, site: str) -> None:
+        if point.repeat is not None:
+            self.repeats[point.module] = max(self.calls_of(point.module), point.repeat + 1)
+        if site not in self.points.setdefault(point, []):
+            self.points[point].append(site)
 
 
 def outline_of(model: nn.Module, blocks: Sequence[Sequence[nn.Module]] | None = None) -> Outline:
@@ -101,6 +121,7 @@ class _Surveyor:
         #: Roles seen in the trace, by module.
         self.roles: dict[str, Role] = {}
         self.positions: dict[Block, int | None] = {}
+        self.stacks_end = 0
         laid_out = [self._add_stack(stack, visits[stack]) for stack in stacks]
         self._add_ends()
         self._add_parameters()
@@ -114,7 +135,9 @@ class _Surveyor:
         uses: dict[str, dict[int, tuple[Role, list[Call]]]] = defaultdict(dict)
         for index, (block, block_visits) in enumerate(slots):
             shared = counts[block] > 1
-            names.append(f"{block.name}#{block_visits[0].calls[0].repeat}" if shared else block.name)
+            names.append(
+                f"{block.name}#{block_visits[0].calls[0].repeat}" if shared else block.name
+            )
             self.positions[block] = None if shared else index
             self.survey.shared += names[-1:] if shared else []
             self._locate_block(block, block_visits, names[-1], shared)
@@ -126,13 +149,14 @@ class _Surveyor:
                 numbered = len(by_block) > 1
                 name = f"{module}#{calls[0].repeat}" if numbered else module
                 if name not in names:
-                    self._add_module(Site(name, "module", role, stack.name, index), calls, numbered)
+                    site = Site(name, "module", role, stack.name, index)
+                    self._add_module(site, calls if numbered else [])
         self._lend_sites(slots)
         return Stack(stack.name, names, joint_placement(v.anatomy.placement for v in visits))
 
     def _locate_block(self, block: Block, visits: list[Visit], name: str, shared: bool) -> None:
         if not visits and block.members[0].module is not None and block.is_callable:
-            self.survey.points[Point(block.name)] = name
+            self.survey.feed(Point(block.name), name)
         for visit in visits:
             if (output := visit.output) is None:
                 continue
@@ -141,8 +165,8 @@ class _Surveyor:
                 max((c for c in visit.calls if c.start <= output.index), key=lambda c: c.start),
             )
             joins = 0 if anchor.output is output else output.joins - anchor.joins
-            self.survey.points[Point(anchor.module, anchor.repeat if shared else None, joins)] = name
-            self.survey.nodes[output].append(name)
+            self.survey.feed(Point(anchor.module, anchor.repeat if shared else None, joins), name)
+            self.stacks_end = max(self.stacks_end, output.index)
 
     def _modules_of(self, visit: Visit) -> list[tuple[Role, Call]]:
         """The branch and norm calls of a visit. Notes the role of every module that took part."""
@@ -158,15 +182,11 @@ class _Surveyor:
                 found.append(("norm", node.call))
         return list(dict.fromkeys(found))
 
-    def _add_module(self, site: Site, calls: list[Call], numbered: bool = False) -> None:
+    def _add_module(self, site: Site, calls: Sequence[Call] = ()) -> None:
+        """The site is fed by these `calls`, or else by every call of the module that it names."""
         self.sites[site.name] = site
-        if not numbered:
-            self.survey.points.setdefault(Point(site.name), site.name)
-        for call in calls:
-            if numbered:
-                self.survey.points.setdefault(Point(call.module, call.repeat), site.name)
-            if call.output is not None:
-                self.survey.nodes[call.output].append(site.name)
+        for point in [Point(call.module, call.repeat) for call in calls] or [Point(site.name)]:
+            self.survey.feed(point, site.name)
 
     def _lend_sites(self, slots: list[tuple[Block, list[Visit]]]) -> None:
         """A block that the pass skipped, as layer dropping does, is read like its siblings."""
@@ -178,18 +198,16 @@ class _Surveyor:
                 if twin.name in self.roles:
                     self.roles[part.name] = self.roles[twin.name]
                 if twin.name in self.sites:
-                    self._add_module(replace(self.sites[twin.name], name=part.name, block=index), [])
+                    self._add_module(replace(self.sites[twin.name], name=part.name, block=index))
 
     def _add_ends(self) -> None:
         """The embeddings, the head, and the norms outside the stacks."""
         outline = self.outline
-        holders = {name for name in outline.parts if any(
-            stack.blocks[0].members[0].name.startswith(name + ".") for stack in outline.stacks
-        )}  # fmt: skip
+        holders = outline.holders
         outside = [
             part
             for name, part in outline.parts.items()
-            if name and part.module and name not in outline.owners and name not in holders
+            if part.module is not None and name not in outline.owners and name not in holders
             if (part.shapes or part.matrices or part.is_norm)
             and (self.calls[name] or not self.trace.calls)
             and type(part.module).forward is not nn.Module.forward
@@ -204,7 +222,7 @@ class _Surveyor:
                 inside_embedding = part.name + "."
             elif role != "norm":
                 continue
-            self._add_module(Site(part.name, "module", role), self.calls[part.name])
+            self._add_module(Site(part.name, "module", role))
 
     def _head(self, outside: list[Part]) -> Part | None:
         """The last linear map that follows a stack."""
@@ -218,8 +236,7 @@ class _Surveyor:
         named = [part for part in linear if role_outside_blocks(part.name, part) == "head"]
         if not self.trace.calls or not self.outline.stacks:
             return named[-1] if named else None
-        last = max((node.index for node in self.survey.nodes), default=0)
-        late = [part for part in linear if self.calls[part.name][-1].start > last]
+        late = [part for part in linear if self.calls[part.name][-1].start > self.stacks_end]
         choices = [part for part in late if part in named] or late
         # A model with several heads is judged by its widest, the one over the vocabulary.
         late_first = sorted(choices, key=lambda part: -self.calls[part.name][-1].start)

@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from normprobe.structure.parts import Part
+
 ADDS = {"add", "iadd", "radd", "addcmul", "lerp"}
 NORMS = {"layer_norm", "rms_norm", "group_norm", "batch_norm", "instance_norm", "normalize"}
 PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "baddbmm", "einsum", "tensordot"}
@@ -17,6 +19,16 @@ _LAYERS = {"linear", "addmm", "grouped_mm", "multi_head_attention_forward", "opa
 _OTHER_MIXERS = ("conv", "fft", "lstm", "gru", "rnn")
 _STATISTICS = {"mean", "var", "std", "norm", "sum", "var_mean", "linalg_vector_norm", "linalg_norm"}
 _SCALINGS = {"mul", "imul", "rmul", "div", "truediv", "itruediv"}
+
+
+def op_name(function: Any) -> str:
+    """`add`, `add_` and `__add__` are all "add"."""
+    return str(getattr(function, "__name__", "")).strip("_")
+
+
+def is_join(op: str) -> bool:
+    """An add or a norm: a block that is no module call ends at one of these."""
+    return op in ADDS or op in NORMS
 
 
 def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:
@@ -124,7 +136,7 @@ class Trace:
     def __init__(self, buffers: Iterable[Tensor] = ()) -> None:
         self.nodes: list[Node] = []
         self.calls: list[Call] = []
-        #: Adds and norms so far. A block that is no module call ends at one of these.
+        #: Adds and norms so far.
         self.joins = 0
         self._buffers = {id(buffer) for buffer in buffers}
         self._made_by = WeakIdKeyDictionary()
@@ -132,41 +144,42 @@ class Trace:
         self._repeats: dict[str, int] = {}
         self._open: Call | None = None
 
-    def operation(self, op: str, args: tuple[Any, ...], kwargs: Any, result: Any) -> Node | None:
-        """`op` is the function's name without underscores at its ends."""
+    def declare_constant(self, tensor: Tensor | None) -> None:
+        self._buffers.add(id(tensor))
+
+    def operation(self, op: str, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
+        self.joins += is_join(op)
         outputs = [args[0]] if op == "setitem" else list(tensors_in(result, 1))
         if not outputs:
-            return None
+            return
         inputs = list(tensors_in((args, kwargs)))
         if op.endswith("_like") or op.startswith("new_"):
             inputs = []
         elif op.endswith("_as") or op == "to":
             inputs = inputs[:1]
         sources = [self.node_of(tensor) for tensor in inputs]
-        self.joins += op in ADDS or op in NORMS
-        nodes = [self._add(op, sources, tensor) for tensor in outputs]
-        return nodes[0]
+        for tensor in outputs:
+            self._add(op, sources, tensor)
 
-    def enter(self, module: str, hidden: Tensor | None) -> None:
+    def enter(self, part: Part, hidden: Tensor | None) -> None:
         source = None if hidden is None else self.node_of(hidden)
-        repeat = self._repeats[module] = self._repeats.get(module, -1) + 1
-        self._open = Call(module, repeat, self._open, source, len(self.nodes))
+        repeat = self._repeats[part.name] = self._repeats.get(part.name, -1) + 1
+        self._open = Call(part.name, repeat, self._open, source, len(self.nodes))
         self.calls.append(self._open)
 
-    def leave(self, hidden: Tensor | None, *, is_norm: bool, is_layer: bool) -> Node | None:
+    def leave(self, part: Part, hidden: Tensor | None) -> None:
         call = self._open
         if call is None:
-            return None
+            return
         if hidden is not None:
             call.output = self.node_of(hidden)
             if call.input is not None and not call.output.inputs and call.output is not call.input:
                 # A custom kernel made it, out of sight.
-                op = "opaque_layer" if is_layer else "opaque"
+                op = "opaque_layer" if part.matrices else "opaque"
                 call.output = self._add(op, [call.input], hidden)
-            call.output.normalizes |= is_norm and call.output is not call.input
+            call.output.normalizes |= part.is_norm and call.output is not call.input
         call.end, call.joins = len(self.nodes), self.joins
         self._open = call.parent
-        return call.output
 
     def node_of(self, tensor: Tensor) -> Node:
         node: Node | None = self._made_by.get(tensor)

@@ -2,8 +2,10 @@
 
 from normprobe.tensors.norms import (
     Scalar,
+    chunk_size,
     chunks,
     distance,
+    joined,
     l1_norm,
     l2_norm,
     l2_norms,
@@ -11,4 +13,15 @@ from normprobe.tensors.norms import (
     row_norms,
 )
 
-__all__ = ["Scalar", "chunks", "distance", "l1_norm", "l2_norm", "l2_norms", "peak", "row_norms"]
+__all__ = [
+    "Scalar",
+    "chunk_size",
+    "chunks",
+    "distance",
+    "joined",
+    "l1_norm",
+    "l2_norm",
+    "l2_norms",
+    "peak",
+    "row_norms",
+]

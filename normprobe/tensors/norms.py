@@ -26,9 +26,14 @@ _DEVICE_CHUNK = 1 << 24
 _SAFE_FLOOR = 1e-12
 
 
+def chunk_size(tensor: Tensor) -> int:
+    """How many elements to work on at a time, where a temporary copy is needed."""
+    return _CPU_CHUNK if tensor.is_cpu else _DEVICE_CHUNK
+
+
 def chunks(tensor: Tensor, limit: int | None = None) -> Iterator[Tensor]:
     """Views that cover `tensor`, cut along leading dimensions to at most `limit` elements."""
-    limit = limit or (_CPU_CHUNK if tensor.is_cpu else _DEVICE_CHUNK)
+    limit = limit or chunk_size(tensor)
     if tensor.numel() <= limit:
         yield tensor
     elif (slices := limit // (tensor.numel() // len(tensor))) > 0:
@@ -47,7 +52,7 @@ def l2_norm(tensor: Tensor) -> Scalar:
         norm = math.hypot(*(_norm_by_rows(piece.float().reshape(-1)) for piece in pieces))
         if _SAFE_FLOOR < norm < math.inf:
             return norm
-    return _joined([torch.linalg.vector_norm(piece.double()) for piece in chunks(tensor)], 2)
+    return joined([torch.linalg.vector_norm(piece.double()) for piece in chunks(tensor)], 2)
 
 
 def l2_norms(tensors: Sequence[Tensor]) -> list[Scalar]:
@@ -71,14 +76,14 @@ def l2_norms(tensors: Sequence[Tensor]) -> list[Scalar]:
 
 
 def l1_norm(tensor: Tensor) -> Scalar:
-    return _joined([piece.double().abs().sum() for piece in chunks(tensor)], 1)
+    return joined([piece.double().abs().sum() for piece in chunks(tensor)], 1)
 
 
 def distance(first: Tensor, second: Tensor) -> Scalar:
     """‖first − second‖₂. The difference is taken in float32 or wider, a chunk at a time."""
     wide = torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
     pairs = zip(chunks(first), chunks(second), strict=True)
-    return _joined([l2_norm(a.to(wide) - b.to(wide)) for a, b in pairs], 2)
+    return joined([l2_norm(a.to(wide) - b.to(wide)) for a, b in pairs], 2)
 
 
 def peak(tensor: Tensor) -> Scalar:
@@ -93,7 +98,7 @@ def peak(tensor: Tensor) -> Scalar:
 
 def row_norms(matrix: Tensor) -> Tensor:
     """The float64 norm of each slice along the first dimension."""
-    if matrix[0].numel() > (_CPU_CHUNK if matrix.is_cpu else _DEVICE_CHUNK):
+    if matrix[0].numel() > chunk_size(matrix):
         return torch.stack([torch.as_tensor(n, dtype=torch.float64) for n in l2_norms([*matrix])])
     rows = (piece.reshape(len(piece), -1).double() for piece in chunks(matrix))
     return torch.cat([torch.linalg.vector_norm(piece, dim=1) for piece in rows])
@@ -108,7 +113,7 @@ def _norm_by_rows(flat: Tensor) -> float:
     return float(torch.linalg.vector_norm(rows, dtype=torch.float64))
 
 
-def _joined(parts: Sequence[Scalar], power: int) -> Scalar:
+def joined(parts: Sequence[Scalar], power: float) -> Scalar:
     """The Lp norm of a whole from those of its parts."""
     on_device = [part for part in parts if isinstance(part, Tensor) and not part.is_cpu]
     if len(parts) == 1:
@@ -138,4 +143,4 @@ def _device_norms(tensors: Sequence[Tensor]) -> list[Scalar]:
         for (index, _), norm in zip(batch, torch._foreach_norm(scratch), strict=True):
             parts[index].append(norm)
         del scratch
-    return [_joined(norms, 2) for norms in parts]
+    return [joined(norms, 2) for norms in parts]

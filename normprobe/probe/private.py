@@ -1,0 +1,171 @@
+"""The private torch APIs that the probe leans on. tests/probe/test_private.py pins each one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar, cast
+
+import torch
+import torch._dynamo
+from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def backward_task() -> int:
+    """The number of the backward pass under way, or -1."""
+    return int(torch._C._current_graph_task_id())
+
+
+def backward_accumulates() -> bool:
+    """False inside `autograd.grad`, or a backward restricted to some `inputs`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` once DDP and FSDP2 have finished this backward, before it returns.
+
+    They queue callbacks of their own, so ours queues itself again to come last.
+    """
+    engine = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: engine.queue_callback(callback))
+
+
+def may_be_trained_on() -> bool:
+    """Gradients are on, or off only because this is a reentrant checkpoint's first forward."""
+    if torch.is_grad_enabled():
+        return True
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def values_are_symbolic() -> bool:
+    """True under export, tracing and `torch.func`, where tensors cannot be read."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """Hides our operations from dispatch modes.
+
+    Selective checkpointing replays the operations it saw by position, and would replay ours.
+    """
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    return cast(AbstractContextManager[Any], torch._C.DisableTorchFunction())
+
+
+def set_grad_enabled(enabled: bool) -> None:
+    """Several times quicker than entering `torch.no_grad()`."""
+    torch._C._set_grad_enabled(enabled)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """Grows with each change in place."""
+    return tensor._version
+
+
+def current_scale(scaler: Any) -> Tensor | float:
+    """A GradScaler's scale, without the wait for the device that `get_scale` makes."""
+    scale = getattr(scaler, "_scale", None)
+    return scale.double().clone() if isinstance(scale, Tensor) else float(scaler.get_scale())
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return (
+        isinstance(module, torch._dynamo.OptimizedModule)
+        or module._compiled_call_impl is not None
+        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    )
+
+
+def at_compile_time(function: _Function) -> _Function:
+    """The compiler calls `function` while it traces, and takes the result as a constant."""
+    return cast(_Function, torch.compiler.assume_constant_result(function))
+
+
+def never_compiled(function: _Function) -> _Function:
+    return cast(_Function, torch.compiler.disable(function))
+
+
+@at_compile_time
+def compiling_a_subgraph() -> bool:
+    """True while tracing the inside of `checkpoint` and the like, where side effects are errors."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
+
+
+_hook_users = 0
+
+
+@contextmanager
+def compiler_sees_hooks() -> Iterator[None]:
+    """Makes compiled code notice hooks.
+
+    By default a graph compiled without hooks, even for another instance of the class, is reused
+    for a hooked module, and the hooks never run.
+    """
+    global _hook_users, _skipped_hook_guards
+    config: Any = torch._dynamo.config
+    if not _hook_users:
+        _skipped_hook_guards = config.skip_nnmodule_hook_guards
+        config.skip_nnmodule_hook_guards = False
+        if _skipped_hook_guards and torch._dynamo.convert_frame.input_codes.seen:
+            torch._dynamo.reset_code_caches()
+    _hook_users += 1
+    try:
+        yield
+    finally:
+        _hook_users -= 1
+        if not _hook_users:
+            config.skip_nnmodule_hook_guards = _skipped_hook_guards
+
+
+_skipped_hook_guards = True
+
+
+@contextmanager
+def compiler_off() -> Iterator[None]:
+    """Compiled functions run eagerly. Unlike `set_stance`, this may be used while compiling."""
+    frames = torch._dynamo.eval_frame
+    earlier = frames._stance
+    frames._stance = frames.DynamoStance("force_eager")
+    try:
+        yield
+    finally:
+        frames._stance = earlier
+
+
+def fake_tensors() -> AbstractContextManager[Any]:
+    """Inside, new tensors have shapes and no data, so that nothing is computed or changed."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def fsdp2_groups(model: nn.Module) -> list[Any]:
+    states = [m._get_fsdp_state() for m in model.modules() if hasattr(type(m), "_get_fsdp_state")]  # type: ignore[operator]
+    return [group for state in states for group in state._fsdp_param_groups]
+
+
+def fsdp2_originals(groups: list[Any]) -> dict[int, nn.Parameter]:
+    """The sharded parameter behind each gathered one, which a module holds while it runs."""
+    return {
+        id(entry._unsharded_param): entry.sharded_param
+        for group in groups
+        for entry in group.fsdp_params
+        if hasattr(entry, "_unsharded_param")
+    }
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks of the default group found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()

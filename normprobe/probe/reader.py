@@ -1,0 +1,333 @@
+"""Follows passes through the hooked modules, and reads activations and their gradients."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from normprobe.probe import activations, compiled, private, shards
+from normprobe.probe.guard import guarded
+from normprobe.probe.hooks import ModuleHook
+from normprobe.probe.inner import InnerReader
+from normprobe.probe.loss import loss_statistics
+from normprobe.probe.passes import Pass, Reading, on_gradient
+from normprobe.probe.plan import Plan
+from normprobe.probe.schedule import Tier
+from normprobe.probe.values import StepReport
+from normprobe.probe.watcher import Watcher
+from normprobe.record import MODEL
+from normprobe.structure import Point, Trace, is_join, main_tensor, tensors_in
+
+_WHICH_MASK = "it is unclear which padding mask applies to it, or along which axes"
+_SPLIT_TOKENS = "its padded tokens are spread over ranks"
+
+
+class Host(Protocol):
+    """The session, as the reader sees it."""
+
+    @property
+    def listening(self) -> bool: ...
+    def fault(self, error: Exception) -> None: ...
+    def forward_begins(self) -> Tier: ...
+    def backward_seen(self) -> None: ...
+
+
+@dataclass(slots=True)
+class _Frame:
+    """A module call under way."""
+
+    hook: ModuleHook
+    repeat: int
+    input: Tensor | None
+    #: The outermost call inside a block: this one, one further out, or none.
+    block_call: "_Frame | None" = None
+
+
+class ActivationReader:
+    plan: Plan
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._frames: list[_Frame] = []
+        self._pass: Pass | None = None
+        self._pass_is_open = False
+        self._reached: list[Pass] = []
+        self._watcher: Watcher | None = None
+        self._inner = InnerReader()
+        self._joins = 0
+        #: The last call to return inside a block that is no module call, and the joins then.
+        self._anchor: tuple[_Frame, int] | None = None
+        self._delivered: Pass | None = None
+        self._spoiled = False
+
+    @property
+    def listening(self) -> bool:
+        return self._host.listening
+
+    @property
+    def discovering(self) -> bool:
+        return self.plan.discovering
+
+    def fault(self, error: Exception) -> None:
+        self._spoiled = True
+        self._host.fault(error)
+
+    def enter(self, hook: ModuleHook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if private.values_are_symbolic():
+            return
+        if private.backward_task() >= 0:
+            if hook.part.is_norm:
+                self._recomputed(hook, (args, kwargs), None)
+        elif self._frames or private.may_be_trained_on():
+            self._enter(hook, args, kwargs)
+        elif hook.is_holder:
+            self.plan.step_aside(hook)
+
+    def leave(self, hook: ModuleHook, kwargs: dict[str, Any], output: Any) -> None:
+        if self._frames and self._frames[-1].hook is hook:
+            try:
+                self._leave(hook, kwargs, output)
+            finally:
+                if not self._frames:
+                    self._stop_watching()
+        elif private.backward_task() >= 0 and not private.values_are_symbolic():
+            self._recomputed(hook, None, output)
+        elif hook.is_holder:
+            self.plan.step_back_in(hook)
+
+    def compiling(self, hook: ModuleHook | None, inputs: compiled.Inputs | None) -> None:
+        """Called by the compiler, so not `guarded`: a rehearsal needs torch's modes."""
+        self.plan.is_compiled = True
+        if hook is not None and inputs is not None and self.plan.discovering:
+            self.plan.rehearse(hook.module, inputs)
+
+    @guarded
+    def deliver(self, hook: ModuleHook, values: Tensor) -> None:
+        """A compiled tap reports, during backward and so in reverse order."""
+        self._host.backward_seen()
+        if self._delivered is None:
+            self._delivered = Pass(Tier.FULL)
+            self._reached.append(self._delivered)
+        calls = self.plan.survey.calls_of(hook.part.name)
+        repeat = calls - 1 - self._delivered.calls[hook] % calls
+        self._delivered.calls[hook] += 1
+        *scale, gradient = values.tolist() if values.is_cpu else values.unbind()
+        statistics = dict(zip(compiled.DELIVERED, scale, strict=True))
+        gradient = gradient / math.sqrt(self.plan.tensor_parallel)
+        reading = Reading(Point(hook.part.name, repeat), statistics, gradient=gradient)
+        self._delivered.readings.append(reading)
+        self.plan.saw_mask |= bool(hook.masks_in_force())
+
+    def close_pass(self) -> None:
+        self._frames.clear()
+        self._stop_watching()
+        if self._pass is not None and self._pass_is_open:
+            self._pass_is_open = False
+            if (trace := self._pass.trace) is not None:
+                self._pass.trace = None
+                self.plan.learn(trace)
+
+    def end_backward(self, report: StepReport | None) -> None:
+        """`report` is None for a backward that left the parameters' gradients alone."""
+        reached, self._reached, self._delivered = self._reached, [], None
+        for finished in reached:
+            if report is None or self._spoiled:
+                finished.forget_gradients()
+            else:
+                finished.count(self.plan.survey, report)
+        if report is not None:
+            losses = [hook.loss for hook in self.plan.hooks.holders if hook.loss]
+            if losses:
+                report.tally.add(MODEL, losses[0])
+            for hook in self.plan.hooks.holders:
+                hook.loss = {}
+
+    def end_step(self, report: StepReport) -> None:
+        self.close_pass()
+        if self._spoiled:
+            for site in self.plan.survey.layout.sites.values():
+                if site.kind in ("block", "module"):
+                    report.withhold(site.name, "*", "lost to a fault in the probe")
+        self._pass, self._spoiled = None, False
+        self._reached.clear()
+        self.plan.watch(False)
+
+    def _enter(self, hook: ModuleHook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._frames and any(frame.hook is hook for frame in self._frames[:1]):
+            self.close_pass()  # The last call never returned: it was interrupted.
+        if not self._frames and self.listening:
+            self._begin_call(hook)
+            if self.plan.discovering and self.plan.is_compiled and hook.is_holder:
+                self.plan.rehearse(hook.module, (args, kwargs))
+        self._push(hook, args, kwargs)
+
+    @guarded
+    def _begin_call(self, hook: ModuleHook) -> None:
+        """Modules that a plain function calls in turn belong to one pass, until one repeats."""
+        if self._pass is None or not self._pass_is_open or self._pass.calls[hook]:
+            self.close_pass()
+            tier = self._host.forward_begins()
+            self.plan.watch(tier >= Tier.DETAIL or self.plan.discovering)
+            traced = self.plan.discovering and self.plan.watching
+            self._pass = Pass(tier, Trace(self.plan.buffers()) if traced else None)
+            self._pass_is_open, self._joins, self._anchor = True, 0, None
+        self.plan.hooks.scope.masks = ()
+        if self.plan.watching or self.plan.follows_joins:
+            self._watcher = Watcher(self._operation)
+            self._watcher.__enter__()
+
+    @guarded
+    def _push(self, hook: ModuleHook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (current := self._pass) is None:
+            return
+        frame = _Frame(hook, current.calls[hook], main_tensor(args) if args else None)
+        if frame.input is None:
+            frame.input = main_tensor(kwargs)
+        current.calls[hook] += 1
+        outer = self._frames[-1].block_call if self._frames else None
+        frame.block_call = outer or (frame if hook.in_block else None)
+        self._frames.append(frame)
+        hook.push_masks(args, kwargs)
+        if current.trace is not None and hook.module is hook.part.module:
+            current.trace.enter(hook.part, frame.input)
+        if current.tier < Tier.DETAIL or frame.input is None or not self.plan.watching:
+            return
+        point = Point(hook.part.name, frame.repeat)
+        if hook.is_block:
+            frame.input = frame.input.clone()  # The block may change it in place.
+        elif self.plan.may_be_norm(hook, point):
+            self._read(current, frame, point, frame.input, is_input=True)
+
+    @guarded
+    def _leave(self, hook: ModuleHook, kwargs: dict[str, Any], output: Any) -> None:
+        frame, current = self._frames.pop(), self._pass
+        assert current is not None
+        hook.pop_masks()
+        x = main_tensor(output, frame.input if hook.in_block else None)
+        if current.trace is not None and hook.module is hook.part.module:
+            current.trace.leave(hook.part, x)
+        if frame.block_call is frame and not hook.is_block:
+            self._anchor = frame, self._joins
+        point = Point(hook.part.name, frame.repeat)
+        if x is not None and not hook.is_holder and self._is_wanted(current, frame, point, x):
+            self._read(current, frame, point, x)
+        if hook.is_top or (hook.is_holder and not self._frames):
+            current.set_loss(loss_statistics(output, kwargs, takes_labels=hook.takes_labels))
+        if not self._frames:
+            for tensor in [t for t in tensors_in(output) if t.grad_fn is not None][:2]:
+                tensor.register_hook(functools.partial(self._gradient, current, None))
+            if not hook.part.name:
+                self.close_pass()
+
+    def _is_wanted(self, current: Pass, frame: _Frame, point: Point, x: Tensor) -> bool:
+        if current.trace is None:
+            return self.plan.is_read(point, current.tier)
+        # The structure is not known yet, so whatever could turn out to be a site is read.
+        part, block_call = frame.hook.part, frame.block_call
+        if block_call is None:
+            return bool(part.shapes or part.matrices or part.is_norm)
+        stream = block_call.input
+        alike = stream is not None and x.numel() == stream.numel()
+        return frame is block_call or (alike and not isinstance(part.module, nn.Dropout))
+
+    def _read(
+        self, current: Pass, frame: _Frame, point: Point, x: Tensor, *, is_input: bool = False
+    ) -> None:
+        reading = Reading(point, {}, is_input, attentions=len(current.attentions))
+        local = shards.local_part(x)
+        fits = [] if x.is_nested else frame.hook.fitting_masks(x)
+        if local is None:
+            reading.withheld = shards.PARTIAL
+        elif len(fits) > 1:
+            reading.withheld = _WHICH_MASK
+        elif fits and local.shape[:-1] != x.shape[:-1]:
+            reading.withheld = _SPLIT_TOKENS
+        elif local.numel() == 0:
+            return
+        else:
+            self.plan.saw_mask |= bool(fits)
+            if fits and not (local.is_cpu and bool(fits[0].all())):
+                reading.real = fits[0].to(local.device)
+            reading.statistics = activations.scale_statistics(local, reading.real)
+            if current.tier >= Tier.DETAIL and not is_input and self._may_be_stream(frame, point):
+                before = frame.input if frame.hook.is_block else None
+                before = None if before is None else shards.local_part(before)
+                tokens_first = frame.hook.order == "tokens"
+                reading.statistics |= activations.block_statistics(
+                    local, reading.real, before, tokens_first
+                )
+            if frame.hook is self.plan.head or current.trace is not None:
+                self.plan.widths[point.module] = x.shape[-1] if not x.is_nested else None
+        current.readings.append(reading)
+        wanted = reading if current.tier >= Tier.FULL and reading.withheld is None else None
+        if not x.requires_grad:
+            current.ungraded[point.module, is_input].append(reading)
+        elif wanted is not None or not current.has_tripwire:
+            current.has_tripwire = True
+            on_gradient(x, functools.partial(self._gradient, current, wanted))
+
+    def _may_be_stream(self, frame: _Frame, point: Point) -> bool:
+        if self.plan.discovering:
+            return frame.block_call is frame
+        sites = self.plan.survey.layout.sites
+        return any(sites[name].kind == "block" for name in self.plan.survey.sites_at(point))
+
+    @guarded
+    def _operation(self, op: str, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
+        if (current := self._pass) is None or not self._frames:
+            return
+        frame = self._frames[-1]
+        if current.trace is not None:
+            current.trace.operation(op, args, kwargs, result)
+        if is_join(op):
+            self._joins += 1
+            if self._anchor is not None and frame.block_call is None and isinstance(result, Tensor):
+                anchor, joins = self._anchor
+                point = Point(anchor.hook.part.name, anchor.repeat, self._joins - joins)
+                if result.dim() > 1 and (current.trace or self.plan.is_read(point, current.tier)):
+                    self._read(current, anchor, point, result)
+        elif current.tier >= Tier.DETAIL and self.plan.watching:
+            self._inner.read(
+                current, frame.hook, self.plan.parameter_names, op, args, kwargs, result
+            )
+
+    @guarded
+    def _recomputed(self, hook: ModuleHook, inputs: Any, output: Any) -> None:
+        """Checkpointing runs the module again. Its values are known; its gradient may not be."""
+        self._host.backward_seen()
+        current = self._reached[-1] if self._reached else self._pass
+        if current is None or not (
+            waiting := current.ungraded.get((hook.part.name, output is None))
+        ):
+            return
+        x = main_tensor(inputs if output is None else output)
+        if x is not None and x.requires_grad:
+            on_gradient(x, functools.partial(self._late_gradient, current, waiting))
+
+    def _late_gradient(self, current: Pass, waiting: list[Reading], gradient: Tensor) -> None:
+        # Gradients arrive in the reverse order of the calls, whatever the segments were.
+        if waiting:
+            reading = waiting.pop()
+            self._gradient(current, reading if current.tier >= Tier.FULL else None, gradient)
+
+    @guarded
+    def _gradient(self, current: Pass, reading: Reading | None, gradient: Tensor | None) -> None:
+        self._host.backward_seen()
+        if current not in self._reached:
+            self._reached.append(current)
+        if reading is None or gradient is None or not self.plan.survey.sites_at(reading.point):
+            return
+        if (local := shards.local_part(gradient)) is not None and self.plan.knows_replicas(
+            gradient
+        ):
+            reading.gradient = activations.masked_norm(local, reading.real)
+            # Tensor-parallel ranks that hold the same values must add up to one copy.
+            if (replicas := self.plan.tensor_parallel / shards.shard_count(gradient)) != 1:
+                reading.gradient = reading.gradient / math.sqrt(replicas)
+
+    def _stop_watching(self) -> None:
+        if self._watcher is not None:
+            watcher, self._watcher = self._watcher, None
+            watcher.__exit__(None, None, None)
