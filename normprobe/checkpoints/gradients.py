@@ -1,0 +1,158 @@
+"""A snapshot of each checkpoint on one batch, joined into one run."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from normprobe.checkpoints.adapters import adapter_norms
+from normprobe.checkpoints.checkpoint import Checkpoint
+from normprobe.checkpoints.models.subject import (
+    Builder,
+    CannotRunError,
+    Loaded,
+    Task,
+    cause_of,
+    mismatch,
+)
+from normprobe.checkpoints.scan import DISTANCES, OnProgress, dtype_name
+from normprobe.errors import NormProbeError
+from normprobe.probe import snapshot
+from normprobe.record import METRICS, MODEL, Info, Layout, Recorder, Run, reasons
+from normprobe.structure import outline_of
+from normprobe.tensors import distance
+
+_UNUSED = "not used by the loss that was chosen for this model"
+_ABSENT = "not in the checkpoint"
+
+
+def measure_gradients(
+    builder: Builder,
+    checkpoints: Mapping[int, Checkpoint | None],
+    logged: Mapping[int, dict[str, float]],
+    info: Info,
+    device: torch.device,
+    on_progress: OnProgress,
+) -> Run:
+    """`logged` has the Trainer's scalars by step. A checkpoint of None stands for fresh weights."""
+    recorder, task = None, None
+    earlier: deque[dict[str, Tensor]] = deque(maxlen=len(DISTANCES))
+    for index, (step, checkpoint) in enumerate(checkpoints.items()):
+        stage = "measuring checkpoints" if len(checkpoints) > 1 else None
+        on_progress(stage or "loading the model", 2 * index, 2 * len(checkpoints))
+        loaded = builder.load(checkpoint)
+        task = task or builder.task(loaded.model)
+        on_progress(stage or "forward and backward", 2 * index + 1, 2 * len(checkpoints))
+        shot = _snapshot(loaded, task, device, info.seed or 0)
+        if recorder is None:
+            layout = _as_stored(shot.layout, checkpoint)
+            recorder = Recorder(layout, _described(info, shot, loaded, task))
+        values = _own_values(shot)
+        if checkpoint is not None:
+            _drop_missing(values, loaded, checkpoint)
+            values["adapter_norm"] = dict(_adapter_norms(checkpoint, shot.layout))
+        if any("loss" in scalars for scalars in logged.values()):
+            values["batch_loss"] = values.pop("loss", {})
+        values.update({metric: {MODEL: value} for metric, value in logged.get(step, {}).items()})
+        if len(checkpoints) > 1:
+            weights = outline_of(loaded.model).parameters()
+            now = {
+                name: weights[name].detach().to("cpu", copy=True) for name in values["param_norm"]
+            }
+            for metric, before in zip(DISTANCES, earlier, strict=False):
+                values[metric] = {name: float(distance(now[name], before[name])) for name in now}
+            earlier.appendleft(now)
+            del weights
+        for entry in shot.unmeasured:
+            unused = builder.stock and entry.reason == reasons.NO_GRADIENT
+            recorder.explain(entry.site, entry.metric, _UNUSED if unused else entry.reason, step)
+        for name in loaded.missing:
+            recorder.explain(name, "*", _ABSENT, step)
+        unknown = [(e.metric, e.site) for e in shot.unmeasured if e.reason == reasons.INCOMPLETE]
+        recorder.add_step(step, values, unknown)
+        del loaded  # The next model must not be built while this one is held.
+    assert recorder is not None
+    return recorder.run()
+
+
+def _snapshot(loaded: Loaded, task: Task, device: torch.device, seed: int) -> Run:
+    # Some models draw random numbers even in eval mode, and each checkpoint must get the same.
+    torch.manual_seed(seed)
+    try:
+        return snapshot(loaded.model.to(device).eval(), task.loss)
+    except NormProbeError:
+        raise
+    except Exception as error:
+        raise CannotRunError(
+            f"{type(loaded.model).__name__} failed on its batch ({cause_of(error)})"
+        ) from error
+
+
+def _own_values(shot: Run) -> dict[str, dict[str, float]]:
+    """The snapshot's values, without those that a recorder pools or a run derives."""
+    values = {}
+    for name in shot.metrics:
+        metric = METRICS.get(name)
+        if metric is None or metric.tier != "derived":
+            values[name] = {
+                site: value
+                for site, value in shot.table(name).at(0).items()
+                if not (metric and metric.pool) or shot.layout.sites[site].kind == "parameter"
+            }
+    return values
+
+
+def _drop_missing(
+    values: dict[str, dict[str, float]], loaded: Loaded, checkpoint: Checkpoint
+) -> None:
+    """A parameter that the file lacks holds random values. Nothing may rest on them."""
+    parameters = dict(loaded.model.named_parameters())
+    if used := [
+        name
+        for name in loaded.missing
+        if name in values.get("grad_norm", {})
+        or name not in parameters
+        or not parameters[name].requires_grad
+    ]:
+        raise mismatch(checkpoint, "the file lacks", used)
+    for by_site in values.values():
+        for name in loaded.missing:
+            by_site.pop(name, None)
+
+
+def _adapter_norms(checkpoint: Checkpoint, layout: Layout) -> Iterator[tuple[str, float]]:
+    """PEFT leaves the adapter's name out of a tensor's name on disk."""
+    norms = adapter_norms(checkpoint)
+    for name in layout.sites:
+        if (stored := name.replace(".default", "")) in norms:
+            yield name, norms[stored]
+
+
+def _as_stored(layout: Layout, checkpoint: Checkpoint | None) -> Layout:
+    """The model runs in float32, but the stored type decides which updates are rounded away."""
+    weights = {} if checkpoint is None or checkpoint.adapter else checkpoint.weights
+    if len(dtypes := {dtype_name(tensor) for tensor in weights.values()}) != 1:
+        return layout
+    stored = {s.name: replace(s, dtype=min(dtypes)) for s in layout.of_kind("parameter")}
+    return Layout(layout.stacks, layout.sites | stored)
+
+
+def _described(info: Info, shot: Run, loaded: Loaded, task: Task) -> Info:
+    notes = [*info.notes, *loaded.notes, *shot.info.notes]
+    if task.synthetic:
+        notes.append(
+            "The batch is synthetic, so gradients and activations on real data may differ."
+        )
+    if loaded.missing:
+        names = ", ".join(loaded.missing)
+        notes.append(f"Not in the checkpoint and not used by the loss, so left out: {names}.")
+    return replace(
+        info,
+        model=type(loaded.model).__name__,
+        data=task.description,
+        classes=shot.info.classes,
+        notes=notes,
+        versions=shot.info.versions,
+    )

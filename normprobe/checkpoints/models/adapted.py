@@ -1,0 +1,75 @@
+"""Puts a PEFT adapter on its base model."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import peft
+from transformers.models.auto import modeling_auto
+
+from normprobe.checkpoints.checkpoint import Checkpoint
+from normprobe.checkpoints.models.pretrained import building
+from normprobe.checkpoints.models.subject import Builder, CannotRunError, Loaded, Task, mismatch
+from normprobe.checkpoints.stored import whole
+
+_PREFIX = "base_model.model."
+_HEADS = {
+    "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM",
+    "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM",
+    "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION",
+    "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION",
+    "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING",
+    "FEATURE_EXTRACTION": "MODEL",
+}
+_LAST_LAYER = re.compile(r"(classifier(\.out_proj)?|score)\.weight")
+
+
+def with_trained_head(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
+    """The base as the adapter was trained on it: the task's class, and the head that it saved."""
+    config = dict(base.config)
+    if table := _HEADS.get(adapter.adapter.get("task_type") or ""):
+        listed = getattr(modeling_auto, f"{table}_MAPPING_NAMES").get(config.get("model_type"))
+        config |= {"architectures": [listed]} if isinstance(listed, str) else {}
+    elif saved := (adapter.adapter.get("auto_mapping") or {}).get("base_model_class"):
+        config["architectures"] = [saved]
+    heads = adapter.adapter.get("modules_to_save") or []
+    tensors = dict(base.tensors)
+    for stored, tensor in adapter.tensors.items():
+        name = stored.removeprefix(_PREFIX)
+        if any(head in name.partition(".")[0] for head in heads) and "lora_" not in name:
+            tensors[name] = tensor
+        if _LAST_LAYER.fullmatch(name):
+            config |= {"id2label": {n: str(n) for n in range(tensor.shape[0])}, "label2id": None}
+    return replace(base, config=config, tensors=tensors)
+
+
+class Adapted:
+    stock = True
+
+    def __init__(self, base: Builder, weights: Checkpoint, adapter: Checkpoint) -> None:
+        self._base = base
+        loaded = base.load(weights)
+        with building(adapter.name):
+            config = peft.PeftConfig.from_peft_type(**adapter.adapter)
+            if config.is_prompt_learning:
+                raise CannotRunError("Prompt-learning adapters are not run")
+            config.inference_mode = False
+            self._model = peft.get_peft_model(loaded.model, config)
+        self._missing = [_PREFIX + name for name in loaded.missing]
+
+    def load(self, checkpoint: Checkpoint | None) -> Loaded:
+        if checkpoint is not None:
+            expected = peft.get_peft_model_state_dict(self._model, save_embedding_layers=False)
+            if missing := sorted(expected.keys() - checkpoint.tensors.keys()):
+                raise mismatch(checkpoint, "the file lacks", missing)
+            if shapes := [n for n, t in expected.items() if t.shape != checkpoint.tensors[n].shape]:
+                raise mismatch(checkpoint, "they differ in the shape of", shapes)
+            weights = {name: whole(tensor) for name, tensor in checkpoint.tensors.items()}
+            with building(checkpoint.name):
+                report = peft.set_peft_model_state_dict(self._model, weights)
+            if report.unexpected_keys:
+                raise mismatch(checkpoint, "the model has no", report.unexpected_keys)
+        return Loaded(self._model, self._missing)
+
+    def task(self, model: Any) -> Task:
+        return self._base.task(model.get_base_model())

@@ -1,0 +1,209 @@
+"""Builds a transformers model from its config.json, and fills it from normprobe's own reader.
+
+transformers never opens a weights file here, so every format loads and no pickle is run. It
+still renames and merges tensors, since their names on disk need not be their names in the model.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
+
+from normprobe.checkpoints import hub
+from normprobe.checkpoints.checkpoint import Checkpoint, files_in, is_buffer, read_json
+from normprobe.checkpoints.models.inputs import Materials
+from normprobe.checkpoints.models.subject import CannotRunError, Loaded, Task, cause_of, mismatch
+from normprobe.checkpoints.models.tasks import choose_task, reads_text
+from normprobe.checkpoints.stored import whole
+from normprobe.errors import NormProbeError
+
+# For a config that names no class, in order of preference.
+_HEADS = (
+    *("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"),
+    *("IMAGE_CLASSIFICATION", "CTC"),
+)
+_REMOTE_HEADS = ("AutoModelForCausalLM", "AutoModelForMaskedLM", "AutoModelForSeq2SeqLM")
+_TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"}
+_IN_A_BLOCK = re.compile(r"\.\d+\.")
+
+
+class Pretrained:
+    stock = True
+
+    def __init__(self, origin: Checkpoint, materials: Materials, trust_remote_code: bool) -> None:
+        self._origin, self._materials, self._trust = origin, materials, trust_remote_code
+        self._where, self._revision = origin.hub or (str(origin.folder), None)
+        known = origin.config.get("model_type") in transformers.CONFIG_MAPPING
+        self._remote = origin.config.get("auto_map") if trust_remote_code or not known else None
+        if self._remote and not trust_remote_code:
+            raise NormProbeError(
+                f"{origin.name} needs its own Python code to be built. If you trust that code, "
+                "pass --trust-remote-code. --weights-only runs none."
+            )
+        if not known and not self._remote:
+            raise CannotRunError(
+                f"transformers {transformers.__version__} has no model of type "
+                f"{origin.config.get('model_type')!r}"
+            )
+        with building(origin.name):
+            self._config = self._read_config()
+            self._classes = self._model_classes()
+
+    def count_parameters(self) -> int:
+        with building(self._origin.name), torch.device("meta"):
+            return sum(p.numel() for p in self._classes[0](self._config).parameters())
+
+    def load(self, checkpoint: Checkpoint | None) -> Loaded:
+        if checkpoint is None:
+            with building(self._origin.name):
+                return Loaded(self._classes[0]._from_config(self._config, dtype=torch.float32))
+        for model_class in self._classes:
+            model, report = self._fill(model_class, checkpoint)
+            if not report["missing_keys"]:
+                break
+        self._classes = [model_class]
+        if shapes := sorted(report["mismatched_keys"]):
+            names = [f"{name} ({list(a)} against {list(b)})" for name, a, b in shapes]
+            raise mismatch(checkpoint, "they differ in the shape of", names)
+        missing, parameters = sorted(report["missing_keys"]), dict(model.named_parameters())
+        if vital := [n for n in missing if _IN_A_BLOCK.search(n) or n not in parameters]:
+            raise mismatch(checkpoint, "the file lacks", vital)
+        tensors = checkpoint.tensors
+        spare = [
+            name
+            for name in sorted(report["unexpected_keys"])
+            if not (name in tensors and is_buffer(name, tensors[name]))
+        ]
+        lists = tuple(f"{n}." for n, m in model.named_modules() if isinstance(m, nn.ModuleList))
+        lists += tuple(name.removeprefix(f"{model.base_model_prefix}.") for name in lists)
+        if vital := [name for name in spare if name.startswith(lists)]:
+            raise mismatch(checkpoint, "the model has no", vital)
+        note = f"{type(model).__name__} does not use {len(spare):,} of the file's tensors, such as"
+        return Loaded(model, missing, [f"{note} {spare[0]}."] if spare else [])
+
+    def task(self, model: Any) -> Task:
+        materials = self._materials
+        if not reads_text(model) or model.main_input_name != "input_ids":
+            materials = replace(materials, preprocessor=self._preprocessor())
+        if reads_text(model) and materials.corpus.tokenizer is None:
+            materials.corpus.tokenizer = self._tokenizer()
+        with building(self._origin.name):
+            return choose_task(model, materials)
+
+    def _read_config(self) -> Any:
+        settings = dict(self._origin.config)
+        # The reader has already applied the scales. An implementation may name code on the hub.
+        for key in [k for k in settings if "implementation" in k or k == "quantization_config"]:
+            del settings[key]
+        if self._remote and "AutoConfig" in self._remote:
+            return self._remote_class("AutoConfig").from_dict(settings)
+        return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+
+    def _model_classes(self) -> list[Any]:
+        """The class that saved the weights or, where the config does not say, likely ones."""
+        saved = self._origin.config.get("architectures") or []
+        if remote := [key for key in self._remote or () if key.startswith("AutoModel")]:
+            named = [key for key in remote if self._remote[key].rpartition(".")[2] in saved]
+            return [
+                self._remote_class([*named, *(k for k in _REMOTE_HEADS if k in remote), *remote][0])
+            ]
+        names = [name for name in saved if hasattr(transformers, name)][:1]
+        if not names:
+            tables = [f"MODEL_FOR_{head}_MAPPING_NAMES" for head in _HEADS] + [
+                "MODEL_MAPPING_NAMES"
+            ]
+            listed = (getattr(modeling_auto, t).get(self._config.model_type) for t in tables)
+            names = [name if isinstance(name, str) else name[0] for name in listed if name]
+        classes = [getattr(transformers, name) for name in dict.fromkeys(names)]
+        if not classes or not issubclass(classes[0], transformers.PreTrainedModel):
+            raise CannotRunError(f"transformers has no model class for {self._origin.name}")
+        return classes
+
+    def _remote_class(self, key: str) -> Any:
+        return get_class_from_dynamic_module(
+            self._remote[key], self._where, revision=self._revision
+        )
+
+    def _fill(self, model_class: Any, checkpoint: Checkpoint) -> tuple[Any, dict[str, Any]]:
+        weights = {name: whole(tensor) for name, tensor in checkpoint.tensors.items()}
+        for name, tensor in weights.items():
+            weights[name] = tensor.float() if tensor.is_floating_point() else tensor
+        with building(checkpoint.name):
+            model, report = model_class.from_pretrained(
+                None,
+                config=self._config,
+                state_dict=weights,
+                dtype=torch.float32,
+                use_kernels=False,
+                output_loading_info=True,
+                # So that they are listed, and refused by name.
+                ignore_mismatched_sizes=True,
+            )
+        return model, report
+
+    def _tokenizer(self) -> Any:
+        origin = self._origin
+        if origin.hub:
+            found = (hub.fetch_file(*origin.hub, name) for name in sorted(_TOKENIZER_FILES))
+            places = [self._where] if any(found) else []
+        else:
+            # A Trainer often leaves the tokenizer beside its checkpoint folders, not in them.
+            folders = [origin.folder, *([origin.folder.parent] if origin.step is not None else [])]
+            places = [str(f) for f in folders if _TOKENIZER_FILES & files_in(f).keys()]
+        return load_tokenizer(places[0], self._revision, self._trust) if places else None
+
+    def _preprocessor(self) -> dict[str, Any]:
+        origin, name = self._origin, "preprocessor_config.json"
+        path = (
+            hub.fetch_file(*origin.hub, name) if origin.hub else files_in(origin.folder).get(name)
+        )
+        return read_json(path)
+
+
+def load_tokenizer(source: str, revision: str | None, trust_remote_code: bool) -> Any:
+    try:
+        with _quiet():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source, revision=revision, trust_remote_code=trust_remote_code
+            )
+    except Exception as error:
+        raise CannotRunError(
+            f"Cannot load the tokenizer of {source} ({cause_of(error)})"
+        ) from error
+    # Where its vocabulary file is absent, transformers makes one of special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise CannotRunError(f"The tokenizer of {source} has no vocabulary")
+    return tokenizer
+
+
+@contextmanager
+def building(name: str) -> Iterator[None]:
+    try:
+        with _quiet():
+            yield
+    except NormProbeError:
+        raise
+    except Exception as error:  # Model code may raise anything at a config that it does not expect.
+        raise CannotRunError(f"transformers cannot build {name} ({cause_of(error)})") from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What transformers would print about loading is checked here and reported in the run."""
+    log = transformers.logging
+    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if bars:
+            log.enable_progress_bar()
