@@ -40,7 +40,7 @@ _GROWTH_OTHERWISE = (
 def fp16_headroom(evidence: Evidence) -> Iterator[Finding]:
     # Logits are left out: masking them with the lowest finite value is common and harmless.
     sites = [n for n in evidence.measured("act_max") if evidence.sites[n].role != "head"]
-    if not sites or len(evidence.steps) == 0:
+    if not sites or len(evidence.forward_steps) == 0:
         raise Unchecked("needs activations")
     crowded, peak = [], 0.0
     for batch in batches(sites):

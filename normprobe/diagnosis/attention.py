@@ -128,9 +128,9 @@ def _from_weights(
             severity,
             queries[column],
             step=int(query.steps[-final_streak(grown[:, column])]),
-            message=f"The query and key weights of {list(weights)[column].rstrip('._')} scale "
-            f"its logits by {times(growth[-1, column])} more at step {query.steps[-1]:,} than at "
-            f"step {query.steps[0]:,}. They imply a spread of about "
+            message=f"The query and key weights of {list(weights)[column].rstrip('._')} have "
+            f"scaled its logits up {times(growth[-1, column])} from step {query.steps[0]:,} to "
+            f"step {query.steps[-1]:,}. They imply a spread of about "
             f"{number(scales[-1, column])}; the logits themselves were not measured then.",
             advice=_ADVICE,
             metric="param_norm",

@@ -23,12 +23,14 @@ from normprobe.errors import NormProbeError
 from normprobe.record import Run, Stack, metric_label
 
 # All three are the first block's gradient over the last block's.
-#: Stacks that train stay above about 1/10; a deep Post-LN decoder starts near 1/500.
-VANISHING = 1 / 30
+#: Stacks that train stay above about 1/10. The Post-LN decoder of an 18-block nn.Transformer,
+#: the textbook failure, starts between 1/25 and 1/70.
+VANISHING = 1 / 20
 #: Pre-LN gives about √depth, and up to a few tens with small embeddings.
 EXPLODING = 100.0
-#: Well clear of batch noise, yet usual in a healthy Pre-LN stack: hence only a note.
-MISMATCH = 2.0
+#: At initialization a deep nn.Transformer gives 1.45 to 2.6 with Pre-LN and under 1.2 with
+#: Post-LN. Healthy Pre-LN stacks keep it, hence only a note.
+MISMATCH = 1.4
 #: Steps under one median, so that a single odd batch decides nothing.
 WINDOW = 10
 #: Blocks whose trained parameters differ more than this in number are not like for like.
@@ -54,6 +56,7 @@ _EXPLODING_OTHERWISE = (
     "Each block amplifies the gradient. Initialize the branches smaller, and look for saturated "
     "attention (QK-norm cures it) and for norm gains far above 1."
 )
+_SOLVED_ADVICE = "The loss is already low, so little is left to learn and this does no harm."
 _MISMATCH_ADVICE = {
     "pre": "This is usual for Pre-LN, whose stream grows with depth, and Adam evens most of it "
     "out. If late blocks learn too little, try NormFormer, Mix-LN or LayerNorm Scaling.",
@@ -93,13 +96,13 @@ def depth_profile(run: Run, stack: str, step: int) -> DepthProfile | None:
 def vanishing_gradients(evidence: Evidence) -> Iterator[Finding]:
     for history in _histories(evidence):
         advice = _VANISHING_ADVICE.get(history.stack.placement, _VANISHING_OTHERWISE)
-        yield from history.alarm("vanishing-gradients", "vanishes", VANISHING, advice)
+        yield from history.alarm(evidence, "vanishing-gradients", "vanishes", VANISHING, advice)
 
 
 def exploding_gradients(evidence: Evidence) -> Iterator[Finding]:
     for history in _histories(evidence):
         advice = _EXPLODING_ADVICE.get(history.stack.placement, _EXPLODING_OTHERWISE)
-        yield from history.alarm("exploding-gradients", "explodes", EXPLODING, advice)
+        yield from history.alarm(evidence, "exploding-gradients", "explodes", EXPLODING, advice)
 
 
 def gradient_mismatch(evidence: Evidence) -> Iterator[Finding]:
@@ -131,10 +134,16 @@ class _History:
         fitted = -self.slopes * self.spans
         return np.asarray((self.ratios / math.log(limit) > 1) & (fitted / math.log(limit) > 0.5))
 
-    def alarm(self, id: str, verb: str, limit: float, advice: str) -> Iterator[Finding]:
+    def alarm(
+        self, evidence: Evidence, id: str, verb: str, limit: float, advice: str
+    ) -> Iterator[Finding]:
         held = self.beyond(limit)
         if held[-1]:
-            yield self.finding(id, "warning", verb, limit, held, advice)
+            losses = evidence.losses[1][-self.window :]
+            if len(self.steps) > 1 and len(losses) and evidence.is_solved(np.median(losses)):
+                yield self.finding(id, "note", verb, limit, held, _SOLVED_ADVICE)
+            else:
+                yield self.finding(id, "warning", verb, limit, held, advice)
 
     def finding(
         self, id: str, severity: Severity, verb: str, limit: float, held: Flags, advice: str

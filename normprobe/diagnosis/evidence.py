@@ -1,5 +1,6 @@
 """A run as the rules see it."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,12 @@ import numpy as np
 from normprobe.diagnosis.finding import Finding, Severity
 from normprobe.diagnosis.windows import Floats, Steps, batches
 from normprobe.record import MODEL, Placement, Run, Site, Table
+
+#: Under this share of the untrained loss a task is solved, and gradients are rightly erratic.
+SOLVED = 0.2
+#: A step that fails in the backward pass, as a scaler's first steps do, still has these right.
+_FORWARD = ("param_norm", "act_max", "act_rms", "loss")
+_BACKWARD = ("grad_norm", "update_norm", "act_grad_norm", "expert_grad_norm", "lr")
 
 
 class Evidence:
@@ -26,7 +33,9 @@ class Evidence:
         self.blocks = [name for stack in run.layout.stacks for name in stack.blocks]
 
     def table(self, metric: str, sites: Sequence[str] | None = None) -> Table:
-        return self.run.table(metric, sites, self.steps)
+        """The metric at the steps where it is sound."""
+        steps = self.steps if metric in _BACKWARD else self.forward_steps
+        return self.run.table(metric, sites, steps)
 
     def steps_with(self, metric: str, sites: list[str]) -> Steps:
         """The sound steps at which any of these sites has the metric."""
@@ -100,6 +109,25 @@ class Evidence:
             ]
             found[metric] = np.unique(np.concatenate([self.run.steps[:0], *steps]))
         return found
+
+    def is_solved(self, loss: float | np.floating[Any]) -> bool:
+        return bool(0 <= loss < SOLVED * self.untrained_loss)
+
+    @cached_property
+    def losses(self) -> tuple[Steps, Floats]:
+        return self.table("loss", [MODEL]).series(MODEL)
+
+    @cached_property
+    def untrained_loss(self) -> float:
+        classes = self.run.info.classes or 0
+        guessing = math.log(classes) if classes > 1 else math.nan
+        first = self.losses[1][0] if len(self.losses[1]) else math.nan
+        return float(np.fmin(first, guessing) if self.starts_fresh or classes < 2 else guessing)
+
+    @cached_property
+    def forward_steps(self) -> Steps:
+        unsound = np.concatenate([self.nonfinite_steps[metric] for metric in _FORWARD])
+        return self.run.steps[~np.isin(self.run.steps, unsound)]
 
     @cached_property
     def steps(self) -> Steps:

@@ -41,7 +41,8 @@ def _embedding_rows(evidence: Evidence) -> Iterator[Finding]:
     with_data = bool(evidence.measured("used_row_norm_min"))
     metric = "used_row_norm_min" if with_data else "row_norm_min"
     # Without data there is no telling whether a row is used, and only the latest weights matter.
-    table = evidence.run.table(metric, steps=evidence.steps if with_data else evidence.steps[-1:])
+    steps = evidence.forward_steps
+    table = evidence.run.table(metric, steps=steps if with_data else steps[-1:])
     medians = evidence.values("row_norm_median", table.sites, table.steps)
     for row, column in np.argwhere(table.values < DEAD_ROW * medians)[:1]:
         site = table.sites[column]

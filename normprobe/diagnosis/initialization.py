@@ -37,7 +37,7 @@ def bad_init(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _logit_scale(evidence: Evidence) -> tuple[str, float] | None:
-    if len(evidence.steps) == 0 or not evidence.starts_fresh:
+    if len(evidence.forward_steps) == 0 or not evidence.starts_fresh:
         return None
     scales = evidence.at("act_rms", int(evidence.run.steps[0]))
     heads = [(n, rms) for n, rms in scales.items() if evidence.sites[n].role == "head"]
@@ -45,7 +45,7 @@ def _logit_scale(evidence: Evidence) -> tuple[str, float] | None:
 
 
 def _large_logits(evidence: Evidence, logits: tuple[str, float] | None) -> Iterator[Finding]:
-    if len(evidence.steps) == 0 or not evidence.starts_fresh:
+    if len(evidence.forward_steps) == 0 or not evidence.starts_fresh:
         return
     step = int(evidence.run.steps[0])
     loss = evidence.at("loss", step).get(MODEL, math.nan)

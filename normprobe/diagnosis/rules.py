@@ -47,7 +47,7 @@ _DEPTH = ("vanishing-gradients", "exploding-gradients")
 #: What each cause brings about. Effects that begin no earlier than their cause become notes.
 EFFECTS = {
     "broken-series": ("runaway-norm", "activation-growth"),
-    "bad-init": (*_DEPTH, "attention-logit-growth", "fp16-headroom"),
+    "bad-init": (*_DEPTH, "disconnected", "attention-logit-growth", "fp16-headroom"),
     "dead-rows": ("spike",),
     "attention-logit-growth": (*_DEPTH, "spike"),
     "runaway-norm": (*_DEPTH, "activation-growth", "spike"),
@@ -112,7 +112,7 @@ def _demoted_if_effect(finding: Finding, findings: list[Finding]) -> Finding:
             finding.id in EFFECTS.get(cause.id, ())
             and finding.severity == "warning"
             and cause.severity != "note"
-            and (cause.step or 0) <= (finding.step or 0) + DATING_ERROR
+            and not _came_earlier(finding, cause)
             and _may_share_place(cause, finding)
         ):
             advice = f"This probably follows from {cause.id}, so fix that first. {finding.advice}"
@@ -120,7 +120,18 @@ def _demoted_if_effect(finding: Finding, findings: list[Finding]) -> Finding:
     return finding
 
 
+def _came_earlier(effect: Finding, cause: Finding) -> bool:
+    # Growth is dated by when it crosses a threshold, which says nothing of what came first.
+    dated = effect.id in (*_DEPTH, "spike") and effect.metric != "param_norm"
+    return dated and (effect.step or 0) + DATING_ERROR < (cause.step or 0)
+
+
 def _may_share_place(cause: Finding, effect: Finding) -> bool:
+    if effect.id == "disconnected":
+        return cause.block is not None and (cause.stack, cause.block) == (
+            effect.stack,
+            effect.block,
+        )
     if cause.stack is None:
         return effect.stack is None or cause.id == "broken-series"
     return cause.stack == effect.stack and (

@@ -17,6 +17,8 @@ ACCELERATION = 1.25
 GROWTH = 3.0
 #: Tensors that start at zero accelerate harmlessly as they wake. This is 5× a usual 0.02.
 SMALLEST_RMS = 0.1
+#: If this share of the growth falls between two samples, it is a spike and no trend.
+ONE_JUMP = 0.7
 #: The stretches tried: the whole run, its last half, its last quarter, and so on.
 STRETCHES = 6
 POINTS = 4
@@ -40,17 +42,21 @@ def runaway_norm(evidence: Evidence) -> Iterator[Finding]:
             speeds = np.diff(rms, axis=0) / np.diff(clock[rows])[:, np.newaxis]
             running &= (speeds[0] > 0) & (speeds[1:] > ACCELERATION * speeds[:-1]).all(axis=0)
         growth[running], starts[running] = (rms[-1] / rms[0])[running], rows[0]
-    if not growth.any():
+    for column in np.argsort(-growth)[: np.count_nonzero(growth)]:
+        stretch = steps[starts[column] :]
+        norms = evidence.values("param_norm", [names[column]], stretch)[:, 0]
+        progress = np.log(norms / norms[0]) / np.log(growth[column])
+        if np.nanmax(np.diff(progress)) < ONE_JUMP:
+            break
+    else:
         return
-    column = int(growth.argmax())
-    site, stretch = evidence.sites[names[column]], steps[starts[column] :]
-    norms = evidence.values("param_norm", [site.name], stretch)[:, 0]
+    site = evidence.sites[names[column]]
     others = int(np.count_nonzero(growth)) - 1
     yield evidence.finding(
         "runaway-norm",
         "warning",
         site.name,
-        step=int(stretch[np.argmax(norms > ACCELERATION * norms[0])]),
+        step=int(stretch[np.argmax(progress > 0.25)]),
         message=f"The norm of {site.name} grows faster and faster: {times(growth[column])} from "
         f"step {stretch[0]:,} to step {stretch[-1]:,}, to {number(norms[-1])}."
         + (f" The same holds for {count(others, 'other tensor')}." if others else ""),

@@ -52,14 +52,12 @@ def broken_series(evidence: Evidence) -> Iterator[Finding]:
     longer = np.maximum(moves[:-1], moves[1:])
     ratios = np.where(longer > 0, spans / longer, np.nan)
     if (ratios < DOUBLING_BACK).any():
-        # Where the whole model doubles back, no one block is to blame.
-        whole = (ratios[:, 0] < DOUBLING_BACK).any()
-        astray = (ratios[:, 1:] < DOUBLING_BACK).any(axis=0)
-        if whole and (astray.all() or not astray.any()):
-            row, column = np.nanargmin(ratios[:, 0]), 0
-        else:
-            row, column = np.unravel_index(np.nanargmin(ratios[:, 1:]), ratios[:, 1:].shape)
-            column += 1
+        # A stray checkpoint upsets its neighbours' ratios too, but makes the longest detour.
+        detours = np.where(ratios < DOUBLING_BACK, moves[:-1] + moves[1:] - spans, 0)
+        row = np.unravel_index(detours.argmax(), detours.shape)[0]
+        astray = np.flatnonzero(detours[row, 1:])
+        everywhere = len(astray) == 0 or 2 * len(astray) > len(evidence.blocks)
+        column = 0 if everywhere else int(astray[0]) + 1
         part = f" in {place(evidence.sites[sites[column]])}" if column else ""
         yield evidence.finding(
             "broken-series",

@@ -1,30 +1,26 @@
-"""Sudden jumps of the gradient or the update, and the block in which each began."""
+"""Spikes of the gradient or the update: which of them matter, and where they began."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from normprobe.diagnosis.evidence import Evidence
 from normprobe.diagnosis.finding import Finding, Unchecked
-from normprobe.diagnosis.windows import Floats, batches, median, window_medians
+from normprobe.diagnosis.jumps import FEWEST_BEFORE, WINDOW, Jump, jumps, unmeasured_update_jumps
+from normprobe.diagnosis.windows import median
 from normprobe.diagnosis.words import count, listing, number, place, times
 from normprobe.record import MODEL, metric_label
 
-#: A jump over the median of the steps before. Batch noise in healthy runs stays under about 5.
-JUMP = 10.0
-#: In the first tens of steps healthy runs show bumps of tenfold and more.
-OPENING_STEPS, OPENING_JUMP = 30, 30.0
-#: Values under each median: enough that a spike of several steps does not lift its own baseline.
-WINDOW = 20
-FEWEST_BEFORE = 3
-#: A part's jump counts only if it reaches this share of the whole model's usual norm.
-#: A tensor whose gradient is near zero can jump a thousandfold and change nothing.
-SHARE = 0.5
 #: The stream varies little between batches, so this jump puts the source in the forward pass.
 FORWARD_JUMP = 3.0
-#: Jumps within this many steps are one event.
-SAME_EVENT = 20
+#: Jumps within this many steps of each other are one spike.
+SAME_SPIKE = 20
+#: Until this step, lesser jumps are part of how a healthy run settles, and get no note.
+SETTLING = 100
+#: A spike did harm if the median loss of the next steps is this far above that of those before.
+HARM = 1.25
+#: Once a task is solved, one wrong label multiplies the batch's loss by at least this.
+HARD_BATCH = 3.0
 
 _ADVICE = {
     "lr": "The schedule jumps here. Check it, above all after a restart.",
@@ -37,104 +33,65 @@ _ADVICE = {
 }
 
 
-@dataclass(frozen=True)
-class _Spike:
-    step: int
-    metric: str
-    #: By site: the value, and the value over the median of the steps before.
-    values: dict[str, float]
-    jumps: dict[str, float]
-    #: Whether it also towers over every level that the run has held.
-    unprecedented: bool
-
-
 def spike(evidence: Evidence) -> Iterator[Finding]:
     if len(evidence.steps) <= FEWEST_BEFORE or not evidence.parts("grad_norm"):
         raise Unchecked(f"needs gradients at {FEWEST_BEFORE + 1} steps or more")
-    spikes = [
-        *_spikes(evidence, "grad_norm", evidence.parts("grad_norm")),
-        *_spikes(evidence, "update_norm", evidence.parts("update_norm")),
-        *_spikes(evidence, "lr", [MODEL]),
+    # Of several jumps at one step, the one that tells the place best comes first.
+    found = [
+        *jumps(evidence, "grad_norm", evidence.parts("grad_norm")),
+        *jumps(evidence, "update_norm", evidence.parts("update_norm")),
+        *unmeasured_update_jumps(evidence),
+        *jumps(evidence, "lr", [MODEL]),
     ]
-    spikes.sort(key=lambda found: found.step)
-    events: list[list[_Spike]] = []
-    for found in spikes:
-        if not events or found.step > events[-1][-1].step + SAME_EVENT:
-            events.append([])
-        events[-1].append(found)
-    if events:
-        grave = [event for event in events if any(found.unprecedented for found in event)]
-        yield _describe(evidence, (grave or events)[0], bool(grave), events)
+    found.sort(key=lambda jump: jump.step)
+    if grave := [jump for jump in found if _is_grave(evidence, jump)]:
+        # It may have begun smaller, in the steps just before.
+        first, by_step = grave[0], {jump.step: jump for jump in reversed(found)}
+        while first.step - 1 in by_step:
+            first = by_step[first.step - 1]
+        yield _describe(evidence, [first, *grave], grave=True)
+    elif notable := [j for j in found if j.sudden or j.step >= evidence.run.steps[0] + SETTLING]:
+        yield _describe(evidence, notable, grave=False)
 
 
-def _spikes(evidence: Evidence, metric: str, sites: list[str]) -> Iterator[_Spike]:
-    steps = evidence.steps_with(metric, sites)
-    if len(steps) <= FEWEST_BEFORE:
-        return
-    # Which baseline serves each step: one for each of the first steps, then one a window.
-    rows = np.arange(len(steps))
-    bases = np.where(rows < WINDOW, rows, WINDOW + rows // WINDOW - 1)
-    suspect, baselines = np.zeros(len(steps), dtype=bool), []
-    for batch in batches(sites):
-        values = evidence.values(metric, batch, steps)
-        baselines.append(_baselines(values))
-        suspect |= (values > JUMP * baselines[-1][bases]).any(axis=1)
-    usual = np.hstack(baselines)
-    # The first few baselines rest on too few steps to count as a level that the run has held.
-    highest = np.vstack([usual[:WINDOW], np.fmax.accumulate(usual[WINDOW:])])
-    floors = SHARE * np.sqrt(np.nansum(usual**2, axis=1))
-    steps, bases = steps[suspect], bases[suspect]
-    for step, base, now in zip(steps, bases, evidence.values(metric, sites, steps), strict=True):
-        jumps = now / usual[base]
-        limit = OPENING_JUMP if step < evidence.run.steps[0] + OPENING_STEPS else JUMP
-        jumped = (now > floors[base]) & (jumps > limit)
-        # Once the loss is low, one hard batch is a large multiple of a tiny gradient, and a
-        # schedule that restarts returns to a level that it has held. Neither is new ground.
-        unprecedented = bool((now > JUMP * highest[base])[jumped].any())
-        if jumped.any() and (unprecedented or metric == "grad_norm"):
-            known = np.flatnonzero(np.isfinite(jumps)).tolist()
-            yield _Spike(
-                int(step),
-                metric,
-                {sites[column]: float(now[column]) for column in known},
-                {sites[column]: float(jumps[column]) for column in known},
-                unprecedented,
-            )
+def _is_grave(evidence: Evidence, jump: Jump) -> bool:
+    steps, losses = evidence.losses
+    row = int(np.searchsorted(steps, jump.step))
+    if not 0 < row < len(steps):
+        return jump.extreme
+    before, after = np.median(losses[max(row - WINDOW, 0) : row]), losses[row : row + WINDOW]
+    lowest = losses[max(row - FEWEST_BEFORE, 0) : row].min()
+    settled = np.median(after) if len(after) == WINDOW else np.nan
+    if evidence.is_solved(lowest):
+        hard_batch = HARD_BATCH * lowest < losses[row] < 2 * evidence.untrained_loss
+        lost = settled > max(HARM * before, evidence.untrained_loss / 2)
+        return bool(lost or (jump.extreme and not hard_batch))
+    return bool(jump.extreme or settled > HARM * before > 0)
 
 
-def _baselines(values: Floats) -> Floats:
-    """The medians of all steps before each of the first steps, then those of each window."""
-    usual = np.full((WINDOW, values.shape[1]), np.nan)
-    for row in range(FEWEST_BEFORE, WINDOW):
-        usual[row] = median(values[:row])
-    usual = np.vstack([usual, window_medians(values, WINDOW)])
-    return np.where(usual > 0, usual, np.nan)
-
-
-def _describe(
-    evidence: Evidence, event: list[_Spike], grave: bool, events: list[list[_Spike]]
-) -> Finding:
-    first = event[0]
+def _describe(evidence: Evidence, found: list[Jump], *, grave: bool) -> Finding:
+    first, steps = found[0], np.array([jump.step for jump in found])
+    spikes = np.split(steps, np.flatnonzero(np.diff(steps) > SAME_SPIKE) + 1)
     source = _source(evidence, first)
-    shown = source if source in first.jumps else max(first.jumps, key=first.jumps.__getitem__)
-    if first.metric == "lr":
-        where = ""
-    elif source == MODEL:
-        where = " throughout the model"
+    shown = source if source in first.factors else max(first.factors, key=first.factors.__getitem__)
+    where = f", starting in {place(evidence.sites[source])}"
+    if source == MODEL:
+        where = "" if first.metric == "lr" else " throughout the model"
+    size = f"{number(first.values[shown])}, which is {times(first.factors[shown])}"
+    if first.metric == "param_norm":
+        metric, size = "update_norm", f"the weights moved at least {size} a usual update"
     else:
-        where = f", starting in {place(evidence.sites[source])}"
-    message = (
-        f"The {metric_label(first.metric)} spikes at step {first.step:,}{where}: "
-        f"{number(first.values[shown])}, which is {times(first.jumps[shown])} its usual level"
-        f"{'' if shown == source else f' in {place(evidence.sites[shown])}'}."
-    )
-    if event[-1].step > first.step:
-        message += f" Jumps go on until step {event[-1].step:,}."
-    if others := [f"{other[0].step:,}" for other in events if other is not event]:
-        message += f" {count(len(others), 'other spike')}: step {listing(others)}."
+        metric, size = first.metric, f"{size} its usual level"
+    message = f"The {metric_label(metric)} spikes at step {first.step:,}{where}: {size}"
+    message += "." if shown == source else f" in {place(evidence.sites[shown])}."
+    if spikes[0][-1] > first.step:
+        peak = max(max(jump.factors.values()) for jump in found[: len(spikes[0])])
+        message += f" Jumps of up to {times(peak)} go on until step {spikes[0][-1]:,}."
+    if later := [f"{spike[0]:,}" for spike in spikes[1:]]:
+        message += f" There came {count(len(later), 'more spike')}, at step {listing(later)}."
     if not grave:
-        message += " Gradients of this order occurred earlier in the run."
-    cause = first.metric if first.metric in _ADVICE else "batch" if source == MODEL else "block"
+        message += " A jump of this size does no harm by itself."
+    cause = metric if metric in _ADVICE else "batch" if source == MODEL else "block"
     return evidence.finding(
         "spike",
         "warning" if grave else "note",
@@ -146,23 +103,21 @@ def _describe(
     )
 
 
-def _source(evidence: Evidence, found: _Spike) -> str:
+def _source(evidence: Evidence, jump: Jump) -> str:
     """The part in which a spike began, or the model if it has no one source."""
-    if found.metric == "grad_norm":
-        earlier = evidence.steps[evidence.steps < found.step][-WINDOW:]
-        usual = median(evidence.values("act_rms", evidence.blocks, earlier))
-        now = evidence.values("act_rms", evidence.blocks, np.array([found.step]))[0]
-        if (jumped := now > FORWARD_JUMP * usual).any():
-            return evidence.blocks[int(jumped.argmax())]
     # Half of the largest jump, on the log scale, divides the parts that took part from the rest.
-    bar = np.sqrt(max(found.jumps.values()))
-    involved = [name for name, jump in found.jumps.items() if jump >= bar]
-    blocks = [name for name in involved if evidence.sites[name].block is not None]
-    if found.metric != "grad_norm":
-        everywhere = 2 * len(involved) > len(found.jumps)
-        return MODEL if everywhere else max(involved, key=found.jumps.__getitem__)
+    bar = np.sqrt(max(jump.factors.values()))
+    involved = [name for name, factor in jump.factors.items() if factor >= bar]
+    blocks = {evidence.layout.block_of(evidence.sites[name]) for name in involved} - {None}
+    if jump.metric != "grad_norm":
+        everywhere = len(blocks) > max(len(evidence.blocks) / 2, 1)
+        return MODEL if everywhere else max(involved, key=jump.factors.__getitem__)
+    earlier = evidence.steps[evidence.steps < jump.step][-WINDOW:]
+    usual = median(evidence.values("act_rms", evidence.blocks, earlier))
+    now = evidence.values("act_rms", evidence.blocks, np.array([jump.step]))[0]
+    if (jumped := now > FORWARD_JUMP * usual).any():
+        return evidence.blocks[int(jumped.argmax())]
     # A gradient flows toward the input, so it began in the last part that shows it.
-    last = involved[-1]
-    if blocks and evidence.order(last) > len(evidence.blocks) - 1:
-        return MODEL
-    return last
+    after_the_blocks = evidence.order(involved[-1]) > len(evidence.blocks) - 1
+    whole = len(blocks) > 0 if evidence.blocks else len(involved) == len(jump.factors)
+    return MODEL if after_the_blocks and whole else involved[-1]

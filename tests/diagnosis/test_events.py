@@ -145,8 +145,28 @@ def test_an_opening_bump_is_quiet():
 
 
 def test_a_hard_batch_at_a_low_loss_is_only_a_note():
-    run = Sketch().run(300, lambda s, v: scale(v, "grad_norm", "", 1 if s == 250 else 0.98**s))
-    assert summary(only(run)) == ("spike", "note", None, 250)
+    def alter(step, values):
+        for metric in ("loss", "grad_norm"):
+            scale(values, metric, "", 3 if step == 250 else 0.98**step)
+
+    assert summary(only(Sketch().run(300, alter))) == ("spike", "note", None, 250)
+
+
+@pytest.mark.parametrize(("harm", "severity"), [(1, "note"), (1.5, "warning")])
+def test_a_lesser_spike_is_a_warning_if_the_loss_stays_up(harm, severity):
+    def alter(step, values):
+        scale(values, "grad_norm", "", 1 if step < 10 else 2 if step == 250 else 0.1)
+        scale(values, "loss", "", harm if step > 250 else 1)
+
+    assert summary(only(Sketch().run(300, alter))) == ("spike", severity, None, 250)
+
+
+def test_an_update_spike_between_two_samples_shows_in_the_weights():
+    def alter(step, values):
+        scale(values, "param_norm", "h.1.mlp", 10 if step > 53 else 1)
+        scale(values, "act_rms", ("h.1", "h.2", "h.3", "h.4", "h.5"), 2 if step > 53 else 1)
+
+    assert summary(only(Sketch().run(90, alter))) == ("spike", "warning", 1, 53)
 
 
 def test_a_schedule_that_restarts_is_quiet():

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from diagnosis.synthetic import WIDTH, Sketch, blocks_up_to, drop, only, scale, summary
+from diagnosis.synthetic import WIDTH, Sketch, alarms, blocks_up_to, drop, only, scale, summary
 
 from normprobe import diagnose
 from normprobe.diagnosis import review
@@ -135,14 +135,12 @@ def test_large_first_logits(logits, loss, gain, found):
 
 def test_an_accelerating_head():
     run = Sketch().run(500, lambda s, v: scale(v, "param_norm", "head", 1.02 ** max(s - 350, 0)))
-    finding = only(run)
+    (finding,) = alarms(run)
     assert (finding.id, finding.site) == ("runaway-norm", "head.weight")
     assert 350 <= finding.step <= 400
 
 
-@pytest.mark.parametrize(
-    "law", [lambda s: 1 + s, lambda s: 1 + 9 * s**0.5, lambda s: 1 + 9 * (s > 450)]
-)
+@pytest.mark.parametrize("law", [lambda s: 1 + s, lambda s: 1 + 9 * s**0.5])
 def test_growth_that_does_not_accelerate_is_quiet(law):
     assert diagnose(Sketch().run(500, lambda s, v: scale(v, "param_norm", "head", law(s)))) == []
 

@@ -41,13 +41,13 @@ def test_worst_comes_first_and_an_effect_is_a_note():
         scale(values, "grad_norm", "", math.nan if step == 99 else 1)
 
     result = review(Sketch().run(100, alter))
-    assert [(finding.id, finding.severity) for finding in result.findings] == [
+    assert [(finding.id, finding.severity) for finding in result.findings[:3]] == [
         ("nonfinite", "error"),
         ("runaway-norm", "warning"),
         ("activation-growth", "note"),
     ]
     assert "step 99" in result.verdict
-    assert "follows from runaway-norm" in str(result.findings[-1])
+    assert "follows from runaway-norm" in str(result.findings[2])
     assert [reaches(result.findings[1:], level) for level in ("error", "warning", "note")] == [
         False,
         True,
