@@ -9,6 +9,7 @@ from torch import Tensor
 from normprobe.checkpoints.checkpoint import Checkpoint
 from normprobe.checkpoints.stored import whole
 
+ADAPTER_PREFIX = "base_model.model."
 _SECOND_FACTOR = re.compile(r"(?P<module>.*)\.lora_(embedding_B|B\.weight)")
 
 
@@ -28,7 +29,7 @@ def adapter_norms(checkpoint: Checkpoint) -> dict[str, float]:
 
 
 def _scale(config: dict[str, Any], module: str, rank: int) -> float:
-    module = module.removeprefix("base_model.model.")
+    module = module.removeprefix(ADAPTER_PREFIX)
     special = (config.get("alpha_pattern") or {}).items()
     alphas = (alpha for pattern, alpha in special if re.fullmatch(rf"(.*\.)?({pattern})", module))
     alpha: float = next(alphas, config["lora_alpha"])

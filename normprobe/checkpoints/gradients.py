@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from normprobe.checkpoints.adapters import adapter_norms
+from normprobe.checkpoints.adapters import ADAPTER_PREFIX, adapter_norms
 from normprobe.checkpoints.checkpoint import Checkpoint
 from normprobe.checkpoints.models.subject import (
     Builder,
@@ -43,9 +44,13 @@ def measure_gradients(
         stage = "measuring checkpoints" if len(checkpoints) > 1 else None
         on_progress(stage or "loading the model", 2 * index, 2 * len(checkpoints))
         loaded = builder.load(checkpoint)
-        task = task or builder.task(loaded.model)
         on_progress(stage or "forward and backward", 2 * index + 1, 2 * len(checkpoints))
-        shot = _snapshot(loaded, task, device, info.seed or 0)
+        with _running(loaded.model):
+            loaded.model.to(device).eval()
+            task = task or builder.task(loaded.model)
+            # Some models draw random numbers even in eval mode. Each checkpoint must get the same.
+            torch.manual_seed(info.seed or 0)
+            shot = snapshot(loaded.model, task.loss)
         if recorder is None:
             layout = _as_stored(shot.layout, checkpoint)
             recorder = Recorder(layout, _described(info, shot, loaded, task))
@@ -77,16 +82,15 @@ def measure_gradients(
     return recorder.run()
 
 
-def _snapshot(loaded: Loaded, task: Task, device: torch.device, seed: int) -> Run:
-    # Some models draw random numbers even in eval mode, and each checkpoint must get the same.
-    torch.manual_seed(seed)
+@contextmanager
+def _running(model: nn.Module) -> Iterator[None]:
     try:
-        return snapshot(loaded.model.to(device).eval(), task.loss)
+        yield
     except NormProbeError:
         raise
-    except Exception as error:
+    except Exception as error:  # Model code may raise anything at a batch that it does not expect.
         raise CannotRunError(
-            f"{type(loaded.model).__name__} failed on its batch ({cause_of(error)})"
+            f"{type(model).__name__} failed on its batch ({cause_of(error)})"
         ) from error
 
 
@@ -108,7 +112,7 @@ def _drop_missing(
     values: dict[str, dict[str, float]], loaded: Loaded, checkpoint: Checkpoint
 ) -> None:
     """A parameter that the file lacks holds random values. Nothing may rest on them."""
-    parameters = dict(loaded.model.named_parameters())
+    parameters = outline_of(loaded.model).parameters()
     if used := [
         name
         for name in loaded.missing
@@ -123,10 +127,10 @@ def _drop_missing(
 
 
 def _adapter_norms(checkpoint: Checkpoint, layout: Layout) -> Iterator[tuple[str, float]]:
-    """PEFT leaves the adapter's name out of a tensor's name on disk."""
+    """On disk a name has PEFT's prefix, and lacks the adapter's name."""
     norms = adapter_norms(checkpoint)
     for name in layout.sites:
-        if (stored := name.replace(".default", "")) in norms:
+        if (stored := ADAPTER_PREFIX + name.replace(".default", "")) in norms:
             yield name, norms[stored]
 
 
@@ -140,7 +144,8 @@ def _as_stored(layout: Layout, checkpoint: Checkpoint | None) -> Layout:
 
 
 def _described(info: Info, shot: Run, loaded: Loaded, task: Task) -> Info:
-    notes = [*info.notes, *loaded.notes, *shot.info.notes]
+    own = [note for note in shot.info.notes if task.may_be_padded or "padding mask" not in note]
+    notes = [*info.notes, *loaded.notes, *own]
     if task.synthetic:
         notes.append(
             "The batch is synthetic, so gradients and activations on real data may differ."

@@ -55,11 +55,12 @@ def _revisions(source: str) -> list[str | None]:
 
 def _fetch_checkpoint(repository: str, revision: str | None) -> Checkpoint:
     name = f"{repository}@{revision}" if revision else repository
-    if _fetch(repository, revision, "config.json") is None:
-        _fetch(repository, revision, "adapter_config.json")
+    _fetch(repository, revision, "config.json")
     path = next(filter(None, (_fetch(repository, revision, file) for file in MODEL_FILES)), None)
     if path is None:
         raise _not_found(name, "safetensors or pytorch_model.bin weights")
+    if path.name.startswith("adapter"):
+        _fetch(repository, revision, "adapter_config.json")
     if path.suffix == ".json":
         with naming_faults(path):
             shards = set(read_json(path)["weight_map"].values())
@@ -77,20 +78,25 @@ def fetch_file(repository: str, revision: str | None, file: str) -> Path | None:
 
 def _fetch(repository: str, revision: str | None, file: str) -> Path | None:
     """None where the repository has no such file or, with no network, the cache has none."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         return Path(hf_hub_download(repository, file, revision=revision))
+    except LocalEntryNotFoundError as error:
+        # Each further file would wait through the client's retries, to no end.
+        if try_to_load_from_cache(repository, "config.json", revision=revision) is None:
+            raise NormProbeError(
+                f"{repository} does not exist as a path, is not in the cache, and cannot be "
+                "fetched from the Hugging Face hub. Check the name and the network."
+            ) from error
+        return None
     except EntryNotFoundError:
         return None
 
 
 def _not_found(source: str, what: str) -> NormProbeError:
-    return NormProbeError(
-        f"{source} does not exist as a path, and the Hugging Face hub gave no {what} for it. "
-        "Check the name and the network."
-    )
+    return NormProbeError(f"{source} does not exist as a path, and has no {what} on the hub.")
 
 
 @contextmanager

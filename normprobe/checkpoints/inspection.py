@@ -11,13 +11,15 @@ import torch
 
 from normprobe.checkpoints.checkpoint import Checkpoint
 from normprobe.checkpoints.locate import find_checkpoints, find_config
-from normprobe.checkpoints.models.custom import GIVE_A_LOSS, Custom, parse_spec
+from normprobe.checkpoints.models.custom import Custom, parse_spec
 from normprobe.checkpoints.models.inputs import Corpus, Materials
 from normprobe.checkpoints.models.subject import Builder, CannotRunError, cause_of
 from normprobe.checkpoints.scan import OnProgress, describe, scan_series
 from normprobe.checkpoints.series import Series, logged_scalars, open_series
 from normprobe.errors import NormProbeError
 from normprobe.record import Info, Run
+
+_GIVE_A_LOSS = " The function can return `(model, loss_fn)`, where `loss_fn(model)` is the loss."
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,9 @@ def inspect_model(request: Request, on_progress: OnProgress | None = None) -> Ru
             torch.manual_seed(request.seed)
             return _measure(request, series, materials, device, progress)
     except CannotRunError as error:
+        # These options ask for the model, so weights alone would be the wrong answer.
         if series is None or request.model or request.text or request.tokenizer:
-            raise NormProbeError(
-                f"{error}. {GIVE_A_LOSS if request.model else ''}".strip()
-            ) from error
+            raise NormProbeError(f"{error}.{_GIVE_A_LOSS if request.model else ''}") from error
         series.notes.insert(0, f"Only the weights were read. {error}.")
         return scan_series(series, "the model could not be run", progress)
 

@@ -53,15 +53,20 @@ def find_checkpoints(source: Source) -> list[Checkpoint]:
     if not path.is_dir():
         _refuse_split_model(path)
         return [open_checkpoint(_index_of(path))]
-    found, reasons = [], []
+    found, passed_over = [], []
     for file in _search(path, _MAX_DEPTH):
         try:
             found.append(open_checkpoint(file))
         except NoWeightsError as error:
-            reasons.append(str(error))
+            if file.name.lower() in MODEL_FILES:
+                raise
+            passed_over.append((file, error))
         _refuse_split_model(file)
     if not found:
-        raise NormProbeError(reasons[0] if reasons else _nothing_in(path))
+        raise passed_over[0][1] if passed_over else NormProbeError(_nothing_in(path))
+    if passed_over:
+        names = ", ".join(str(file.relative_to(path)) for file, _ in passed_over[:5])
+        found[0].notes.append(f"No weights were found in {names}.")
     if _model_file(files_in(path)) and len(found) > 1:
         found[0].notes.append(
             "The model at the top of the folder is not part of the series. To inspect it alone, "
@@ -108,7 +113,10 @@ def _search(folder: Path, depth: int) -> Iterator[Path]:
     )
     for name, path in inside.items():
         if depth and not name.startswith(".") and not _COMPANION.fullmatch(name) and path.is_dir():
-            yield from _search(path, depth - 1)
+            files = list(_search(path, depth - 1))
+            if not files and path in trainer:
+                raise NormProbeError(f"{path} holds no weights. Is it still being written?")
+            yield from files
 
 
 def _model_file(inside: dict[str, Path]) -> Path | None:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import combinations
 from os import PathLike
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -173,8 +172,8 @@ def _measure(tensors: list[Stored], counted_rows: Tensor | None) -> list[dict[st
             earlier.appendleft(slab)
     if counted_rows is not None:
         for norms, rows in zip(measured, by_row, strict=True):
-            counted = torch.cat(rows)[counted_rows].numpy()
-            norms.update(row_norm_min=np.min(counted), row_norm_median=np.median(counted))
+            counted = torch.cat(rows)[counted_rows]
+            norms.update(row_norm_min=float(counted.min()), row_norm_median=float(counted.median()))
     return measured
 
 

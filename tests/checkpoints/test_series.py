@@ -174,5 +174,5 @@ def test_hub_revisions(hub, sources):
 def test_hub_revisions_that_do_not_exist(hub):
     with pytest.raises(NormProbeError, match="No revision"):
         scan_checkpoints("lab/tiny-70m@stage*")
-    with pytest.raises(NormProbeError, match="gave no safetensors"):
+    with pytest.raises(NormProbeError, match="has no safetensors"):
         scan_checkpoints("lab/tiny-70m@step7")

@@ -7,12 +7,12 @@ from typing import Any
 import peft
 from transformers.models.auto import modeling_auto
 
+from normprobe.checkpoints.adapters import ADAPTER_PREFIX
 from normprobe.checkpoints.checkpoint import Checkpoint
 from normprobe.checkpoints.models.pretrained import building
 from normprobe.checkpoints.models.subject import Builder, CannotRunError, Loaded, Task, mismatch
 from normprobe.checkpoints.stored import whole
 
-_PREFIX = "base_model.model."
 _HEADS = {
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM",
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM",
@@ -35,7 +35,7 @@ def with_trained_head(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     heads = adapter.adapter.get("modules_to_save") or []
     tensors = dict(base.tensors)
     for stored, tensor in adapter.tensors.items():
-        name = stored.removeprefix(_PREFIX)
+        name = stored.removeprefix(ADAPTER_PREFIX)
         if any(head in name.partition(".")[0] for head in heads) and "lora_" not in name:
             tensors[name] = tensor
         if _LAST_LAYER.fullmatch(name):
@@ -55,7 +55,7 @@ class Adapted:
                 raise CannotRunError("Prompt-learning adapters are not run")
             config.inference_mode = False
             self._model = peft.get_peft_model(loaded.model, config)
-        self._missing = [_PREFIX + name for name in loaded.missing]
+        self._missing = loaded.missing
 
     def load(self, checkpoint: Checkpoint | None) -> Loaded:
         if checkpoint is not None:

@@ -13,7 +13,9 @@ _TEMPERATURE = 0.2
 
 
 def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.float().flatten(0, -2), targets.flatten())
+    return functional.cross_entropy(
+        logits.float().flatten(0, -2), targets.flatten().to(logits.device)
+    )
 
 
 def next_tokens(ids: Tensor) -> Tensor:
@@ -53,7 +55,7 @@ def random_label_loss(logits: Tensor, seed: int) -> Tensor:
         logits = logits.movedim(1, -1)  # A segmentation map has its classes before its pixels.
     generator = Generator().manual_seed(seed)
     labels = torch.randint(logits.shape[-1], logits.shape[:-1], generator=generator)
-    return token_loss(logits.unsqueeze(0), labels.to(logits.device))
+    return token_loss(logits.unsqueeze(0), labels)
 
 
 def random_target_loss(output: Tensor, seed: int) -> Tensor:

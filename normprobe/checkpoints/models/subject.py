@@ -22,6 +22,8 @@ class Task:
     #: The loss and the batch, in words.
     description: str
     synthetic: bool = False
+    #: Batches made here have no padding. The user's own may.
+    may_be_padded: bool = False
 
 
 @dataclass

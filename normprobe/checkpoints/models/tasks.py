@@ -87,39 +87,36 @@ class _Chooser:
 
             def through_embedding(model: Any, output: Any) -> Tensor:
                 logits = output.last_hidden_state @ model.get_input_embeddings().weight.T
-                return losses.token_loss(logits, targets.to(logits.device))
+                return losses.token_loss(logits, targets)
 
             return self._task("Next-token loss through the tied embedding", through_embedding)
         self._add_input(2 * ROWS, LENGTH // 2)
         if "decoder_input_ids" in _arguments(self.model):
             self.batch["decoder_input_ids"] = self._shifted(self._tokens(2 * ROWS, _TRANSCRIPT))
         return self._task(
-            "Contrastive loss between related rows (the model has no head)",
+            "Contrastive loss (the model has no head)",
             lambda _, output: losses.contrastive_loss(output.last_hidden_state),
         )
 
     def _with_other_head(self) -> Task:
+        if _is(self.model, "PRETRAINING") and "labels" not in _arguments(self.model):
+            return self._task("The model's own pretraining loss", lambda _, output: output["loss"])
         self.synthetic = True
         seed = self.materials.seed
 
         def loss(_: Any, output: Any) -> Tensor:
-            if output.get("loss") is not None:
-                own: Tensor = output.loss
-                return own
             heads = [value for name, value in output.items() if name.endswith("logits")]
             if not heads:
                 return losses.random_target_loss(output[0], seed)
             terms = [losses.random_label_loss(head, seed + n) for n, head in enumerate(heads)]
             return torch.stack(terms).mean()
 
-        if _is(self.model, "PRETRAINING") and "labels" not in _arguments(self.model):
-            return self._task("The model's own loss, or else one against random labels,", loss)
         return self._task("Loss against synthetic, random labels", loss)
 
     def _token_task(self, name: str, targets: Tensor) -> Task:
         def loss(_: Any, output: Any) -> Tensor:
             logits = output["logits" if "logits" in output else "prediction_logits"]
-            return losses.token_loss(logits, targets.to(logits.device))
+            return losses.token_loss(logits, targets)
 
         return self._task(name, loss)
 
