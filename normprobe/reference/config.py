@@ -43,6 +43,11 @@ class Config:
                 f"The width, {self.width}, must be a multiple of the {self.heads} heads."
             )
 
+    def __str__(self) -> str:
+        depth = f"{self.depth}+{self.depth}" if self.stack == "encoder-decoder" else self.depth
+        init = self.init if isinstance(self.init, str) else "custom"
+        return f"{self.stack} of {depth} blocks, width {self.width}, {init} init"
+
     @property
     def preset(self) -> Preset:
         return PRESETS[self.init] if isinstance(self.init, str) else self.init

@@ -1,0 +1,1 @@
+"""One claim a file. Each file defines `STUDY`, and is found by being here."""

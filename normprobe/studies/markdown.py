@@ -1,0 +1,67 @@
+"""The same pages as Markdown, which GitHub shows where it would not show HTML."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from normprobe.studies.pages import CRITERIA_HEADER, RULE, charts_of, criterion_row, tally
+from normprobe.studies.verdict import Result
+
+README = "README.md"
+_SIGNATURE = "<!-- Written by normprobe reproduce. Edits will be lost. -->"
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether this is somebody's own README, which must not be replaced."""
+    return path.exists() and not (
+        path.is_file() and path.read_bytes().startswith(_SIGNATURE.encode())
+    )
+
+
+def study_markdown(result: Result, caveat: str, facts: Mapping[str, str]) -> str:
+    study = result.study
+    parts = [f"# {study.id}", _plain(f"{study.claim} ({study.source})"), "## Measured"]
+    parts.append(_plain(result.measured))
+    if result.reason is None:
+        parts += [_plain(study.setting), caveat]
+        for chart in charts_of(result):
+            parts.append(f"![{_plain(chart.title)}](figures/{chart.name}.png)")
+        rows = [[_plain(cell) for cell in criterion_row(check)] for check in result.checks]
+        parts += [f"## Verdict: {result.verdict}", _table(CRITERIA_HEADER, rows), RULE]
+        parts += ["## How this setting differs", _bullets(study.differences), _facts(facts)]
+    return _document(parts)
+
+
+def index_markdown(results: Sequence[Result], caveat: str, facts: Mapping[str, str]) -> str:
+    rows = []
+    for result in results:
+        name = result.study.id
+        figure = "" if result.reason else f'<img src="figures/{name}.png" alt="{name}" width="360">'
+        claim, measured = _plain(result.study.claim), _plain(result.measured)
+        rows.append(
+            [f"[{name}]({name}/{README})", claim, measured, f"**{result.verdict}**", figure]
+        )
+    table = _table(["study", "claim", "measured", "verdict", "figure"], rows)
+    files = "Numbers are medians over seeds. [results.json](results.json) has every seed's value."
+    return _document(["# Studies", tally(results), caveat, table, f"{RULE} {files}", _facts(facts)])
+
+
+def _document(parts: Sequence[str]) -> str:
+    return "\n\n".join(filter(None, [_SIGNATURE, *parts])) + "\n"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _bullets(items: Sequence[str]) -> str:
+    return "\n".join(f"- {_plain(item)}" for item in items)
+
+
+def _facts(facts: Mapping[str, str]) -> str:
+    lines = [f"{name}: {value}" for name, value in facts.items() if value]
+    return f"## How it was made\n\n{_bullets(lines)}"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|])", r"\\\1", " ".join(text.split()))

@@ -1,0 +1,87 @@
+"""The HTML pages: one for each study, and their index."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from normprobe.report.chart import Chart
+from normprobe.report.document import Bullets, Card, Cell, Facts, Grid, Page, Part, Section, Tone
+from normprobe.report.theme import count, number
+from normprobe.studies.verdict import Check, Result, Verdict
+
+CRITERIA_HEADER = ("criterion", "needed", "median", "range over seeds", "seeds that meet it", "")
+RULE = (
+    "A criterion holds if most seeds meet it. A study is reproduced if all its criteria hold, "
+    "not-reproduced if none but controls do, and partly otherwise. The criteria were written "
+    "before the study was first run."
+)
+_TONES: dict[Verdict, Tone] = {
+    "reproduced": "good",
+    "partly": "warning",
+    "not-reproduced": "error",
+    "skipped": "plain",
+}
+
+
+def charts_of(result: Result) -> list[Chart]:
+    if result.reason is not None:
+        return []
+    spread = f"Median and range of {count(result.seeds, 'seed')}."
+    with np.errstate(all="ignore"):
+        charts = result.study.charts(result.data)
+    return [replace(chart, caption=f"{chart.caption} {spread}".strip()) for chart in charts]
+
+
+def criterion_row(check: Check) -> list[str]:
+    return [
+        ("Control: " if check.criterion.control else "") + check.criterion.text,
+        check.bounds,
+        number(check.median),
+        f"{number(check.values.min())} to {number(check.values.max())}",
+        f"{check.seeds_met} of {len(check.values)}",
+        "holds" if check.holds else "fails",
+    ]
+
+
+def tally(results: Sequence[Result]) -> str:
+    verdicts = Counter(result.verdict for result in results)
+    counts = ", ".join(f"{verdicts[name]} {name}" for name in _TONES if verdicts[name])
+    return f"{len(results)} {'study' if len(results) == 1 else 'studies'}: {counts}."
+
+
+def study_page(result: Result, caveat: str, facts: Mapping[str, str]) -> Page:
+    study, tone = result.study, _TONES[result.verdict]
+    sections = [Section("The claim", [f"{study.claim} ({study.source})"])]
+    if result.reason is None:
+        rows: list[list[Cell | str]] = []
+        for check in result.checks:
+            *cells, outcome = criterion_row(check)
+            rows.append([*cells, Cell(outcome, "good" if check.holds else "error")])
+        sections += [
+            Section("Measured", [study.setting, *filter(None, [caveat]), *charts_of(result)]),
+            Section(f"Verdict: {result.verdict}", [Grid(CRITERIA_HEADER, rows, RULE)]),
+            Section("How this setting differs", [Bullets(study.differences)]),
+            Section("How it was made", [Facts(facts)]),
+        ]
+    return Page(study.id, result.measured, sections, study.source, tone, result.verdict)
+
+
+def index_page(results: Sequence[Result], caveat: str, facts: Mapping[str, str]) -> Page:
+    rows: list[list[Cell | str]] = []
+    cards: list[Part] = []
+    for result in results:
+        study, tone = result.study, _TONES[result.verdict]
+        link = Cell(study.id, href=f"{study.id}/report.html")
+        rows.append([link, study.claim, Cell(result.verdict, tone)])
+        main = next((replace(chart, name=study.id) for chart in charts_of(result)), None)
+        cards.append(
+            Card(tone, result.verdict, study.id, result.measured, study.source, chart=main)
+        )
+    sections = [
+        Section("Claims", [*filter(None, [caveat]), Grid(["study", "claim", ""], rows, RULE)]),
+        Section("Measured", cards),
+        Section("How it was made", [Facts(facts)]),
+    ]
+    return Page("Studies", tally(results), sections, "The papers' findings, measured again")
