@@ -26,13 +26,14 @@ DELIVERED = ("act_rms", "act_rms/n", "act_max", "pad_nonfinite")
 
 _hooks: "weakref.WeakValueDictionary[int, ModuleHook]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_asked: set[tuple[int, object]] = set()
 
 
 def register(hook: "ModuleHook") -> tuple[int, Tensor]:
     """The hook's number, and the same as a tensor for compiled code to carry."""
     number = next(_numbers)
     _hooks[number] = hook
-    return number, torch.tensor(number, dtype=torch.float64, device="cpu", requires_grad=True)
+    return number, torch.tensor([number], dtype=torch.float64, device="cpu", requires_grad=True)
 
 
 @torch.library.custom_op("normprobe::deliver", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -116,7 +117,11 @@ def announce(number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None
 
 @private.at_compile_time
 def _wants_inputs(number: int) -> bool:
-    return bool(getattr(_hooks[number].reader, "discovering", False))
+    # The compiler may trace a function twice, and must be given the same answer both times.
+    question = number, private.compilation()
+    if _hooks[number].reader.discovering:
+        _asked.add(question)
+    return question in _asked
 
 
 @private.at_compile_time

@@ -34,7 +34,9 @@ _keys = itertools.count(-1, -1)
 
 
 class Reader(Protocol):
-    def enter(self, hook: "ModuleHook", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+    @property
+    def discovering(self) -> bool: ...
+    def enter(self, hook: "ModuleHook", args: Any, kwargs: Any, compiler_is_on: bool) -> None: ...
     def leave(self, hook: "ModuleHook", kwargs: dict[str, Any], output: Any) -> None: ...
     def compiling(self, hook: "ModuleHook | None", inputs: compiled.Inputs | None) -> None: ...
     def deliver(self, hook: "ModuleHook", values: Tensor) -> None: ...
@@ -73,16 +75,18 @@ class ModuleHook:
     def __deepcopy__(self, memo: object) -> "ModuleHook":
         return self
 
+    @private.compiled_only_inline
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_dynamo_compiling():
             if module is self.module:
-                self.reader.enter(self, args, kwargs)
+                self.reader.enter(self, args, kwargs, bool(private.compiler_callback()))
         elif torch.is_grad_enabled() and not torch.compiler.is_exporting():
             if self.is_top:
                 compiled.announce(self.number, args, kwargs)
             if self.mask_arguments is not None and not private.compiling_a_subgraph():
                 self.push_masks(args, kwargs)
 
+    @private.compiled_only_inline
     def leave(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             if module is self.module:

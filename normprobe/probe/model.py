@@ -89,8 +89,7 @@ class ModelReader:
         plan = self.activations.plan
         self.parameters = ParameterReader(self._model, plan.outline, self._on_gradient)
         plan.adopt_parameters(self.parameters.names, self.parameters.tensor_parallel)
-        # FSDP2 swaps its modules' parameters during every pass.
-        modules = () if self.parameters.is_fsdp2 else self._model.modules()
+        modules = () if self.parameters.are_swapped else self._model.modules()
         self._tables = [module._parameters for module in modules if module._parameters]
         self._seen = self._fingerprint()
 

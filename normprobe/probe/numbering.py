@@ -24,7 +24,7 @@ class Numbering:
         return self._next - 1
 
     def settle(self, skipped_steps: Callable[[], NDArray[np.int64]]) -> int:
-        """The next step's number, read as late as possible: state is often loaded after attaching."""
+        """The next step's number. It is read late, since state may be loaded after attaching."""
         taken = self._optimizers.steps_taken()
         if self._next is None and self._start_step is not None:
             self._origin = (self._start_step, taken or 0)

@@ -12,6 +12,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -164,30 +165,24 @@ class Outlet:
             self._warn("disk", message, error)
 
     def _pump(self, *, wait: bool) -> None:
+        """Deliver the steps that are complete, or with `wait`, all of them."""
+        patient = wait
         while self._waiting:
             report, since = self._waiting[0]
-            ranks = self.ranks if self.ranks and not report.amends else None
-            leads = ranks is not None and ranks.together and ranks.rank == 0
+            ranks = None if report.amends else self.ranks
             try:
-                if wait and leads and ranks:
-                    wait = wait_until(ranks.have_sent) or self._give_up_waiting()
-                elif not wait and time.monotonic() - since < _RANK_LAG_SECONDS:
-                    if not report.tally.arrived or (leads and ranks and not ranks.have_sent()):
-                        return
-                self._deliver(report, ranks)
+                if patient:  # Ranks that miss one step are not waited for at the next.
+                    patient = wait_until(partial(_others_have_sent, ranks))
+                overdue = wait or time.monotonic() - since > _RANK_LAG_SECONDS
+                if not (overdue or (report.tally.arrived and _others_have_sent(ranks))):
+                    return
+                self._deliver(self._waiting.popleft()[0], ranks)
             except NormProbeWarning:
-                self._waiting.popleft()
                 raise
             except Exception as error:
-                self._waiting.popleft()
+                if self._waiting and self._waiting[0][0] is report:
+                    self._waiting.popleft()
                 self.fault(error, report.step)
-            else:
-                self._waiting.popleft()
-
-    def _give_up_waiting(self) -> bool:
-        """Ranks that missed one step are not waited for again for those behind it."""
-        self._waiting = deque((report, -math.inf) for report, _ in self._waiting)
-        return False
 
     def _deliver(self, report: StepReport, ranks: Ranks | None) -> None:
         totals = report.tally.totals()
@@ -229,7 +224,8 @@ class Outlet:
         for note in report.notes:
             recorder.note(note)
         recorder.describe(**report.info)
-        keys, row = recorder.add_step(report.step, values, report.unknown)
+        unknown = [(metric, site) for site, metric in report.unknown]
+        keys, row = recorder.add_step(report.step, values, unknown)
         if self._sinks:
             self._feed_sinks(report.step, keys, row)
         if "non-finite" not in self._warned and not np.isfinite(row).all():
@@ -252,9 +248,16 @@ class Outlet:
         places = {"param_norm": "weights of", "act_max": "output of", "loss": "loss of"}
         if not values.get("skipped", {}).get(MODEL):  # A scaler overflows gradients by design.
             places |= {"grad_norm": "gradient of", "update_norm": "update of"}
+        layout = self._recorder.layout
+        # Blocks before other sites, in forward order, so that the first is where it began.
+        order = sorted(layout.sites.values(), key=lambda site: site.kind != "block")
         for metric, words in places.items():
-            sites = [s for s, value in values.get(metric, {}).items() if not math.isfinite(value)]
-            if sites:
+            found = values.get(metric, {})
+            if sites := [s.name for s in order if not math.isfinite(found.get(s.name, 0))]:
                 site = sites[-1] if metric == "grad_norm" else sites[0]
                 self._warn("non-finite", f"First NaN or inf at step {step}, in the {words} {site}.")
                 return
+
+
+def _others_have_sent(ranks: Ranks | None) -> bool:
+    return ranks is None or not ranks.together or ranks.rank > 0 or ranks.have_sent()

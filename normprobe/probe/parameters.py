@@ -25,14 +25,18 @@ class ParameterReader:
 
     def __init__(self, model: nn.Module, outline: Outline, on_gradient: Callable[[], None]) -> None:
         groups = private.fsdp2_groups(model)
-        self.is_fsdp2 = bool(groups)
+        fsdp1 = shards.uses_fsdp1(model)
+        #: FSDP swaps its modules' parameters during every pass.
+        self.are_swapped = fsdp1 or bool(groups)
         named = shards.sharded_originals(outline.parameters(), groups)
         self.names: dict[int, str] = {}
         for name, parameter in named.items():
             self.names.setdefault(id(parameter), name)
         self.all = {name: named[name] for name in self.names.values()}
         self._unreadable = {
-            n: why for n, p in self.all.items() if (why := shards.unreadable_because(p))
+            name: why
+            for name, parameter in self.all.items()
+            if (why := shards.FSDP1 if fsdp1 else shards.unreadable_because(parameter))
         }
         self._readable = {n: p for n, p in self.all.items() if n not in self._unreadable}
         self.shards = {n: k for n, p in self._readable.items() if (k := shards.shard_count(p)) > 1}

@@ -12,7 +12,7 @@ from normprobe.probe.schedule import Tier, tier_of
 from normprobe.probe.tally import Statistics
 from normprobe.probe.values import StepReport
 from normprobe.record import MODEL, Site
-from normprobe.structure import Point, Survey, Trace
+from normprobe.structure import Part, Point, Survey, Trace
 from normprobe.tensors import Scalar
 
 _SCALE = ("act_rms", "act_rms/n", "act_max")
@@ -88,6 +88,14 @@ class Pass:
     def forget_gradients(self) -> None:
         for reading in self.readings:
             reading.gradient = None
+
+    def has_met(self, part: Part) -> bool:
+        """Whether the module, or any inside it, has been called."""
+        return any(f"{hook.part.name}.".startswith(part.path("")) for hook in self.calls)
+
+    @property
+    def has_loss(self) -> bool:
+        return any(site == MODEL for site, _ in self.extras)
 
     def set_loss(self, statistics: Statistics) -> None:
         """An outer module returns later, and its loss replaces an inner one's."""

@@ -31,7 +31,6 @@ class Plan:
         #: The last dimension of each module's output, for the head's sake.
         self.widths: dict[str, int | None] = {}
         self._trace: Trace | None = None
-        self._aside_for: ModuleHook | None = None
         self._take_stock()
 
     def redraw(self) -> None:
@@ -105,15 +104,13 @@ class Plan:
         everything = {*self.hooks.by_name.values(), *self._standing} if self.watching else None
         self.hooks.install(everything or self._standing)
 
-    def step_aside(self, holder: ModuleHook) -> None:
-        """Unhook the blocks for a validation pass, or torch's layers would leave their fast path."""
-        if self._has_fast_path and self._aside_for is None and not self.is_compiled:
-            self._aside_for = holder
+    def step_aside(self) -> None:
+        """Unhook the blocks for validation, or torch's own layers would leave their fast path."""
+        if self._has_fast_path and not self.is_compiled:
             self.hooks.install(self.hooks.holders)
 
-    def step_back_in(self, holder: ModuleHook) -> None:
-        if holder is self._aside_for:
-            self._aside_for = None
+    def step_back_in(self) -> None:
+        if self._has_fast_path:
             self.watch(self.watching)
 
     def is_read(self, point: Point, tier: Tier) -> bool:

@@ -32,10 +32,8 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(lambda: engine.queue_callback(callback))
 
 
-def may_be_trained_on() -> bool:
-    """Gradients are on, or off only because this is a reentrant checkpoint's first forward."""
-    if torch.is_grad_enabled():
-        return True
+def in_reentrant_forward() -> bool:
+    """Tells the forward of an autograd function, as in reentrant checkpointing, from `no_grad`."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
@@ -95,6 +93,24 @@ def at_compile_time(function: _Function) -> _Function:
 
 def never_compiled(function: _Function) -> _Function:
     return cast(_Function, torch.compiler.disable(function))
+
+
+def compiled_only_inline(function: _Function) -> _Function:
+    """The compiler traces `function` as part of its caller, but makes no graph of it alone.
+
+    It would otherwise do that with the hooks of the very module that was passed to `compile`.
+    """
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+#: Gives a true value while a compiled function is running, even in code that it has skipped.
+compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def compilation() -> object:
+    """Identifies the compilation under way, across its restarts."""
+    return torch._guards.CompileContext.current_compile_id()
 
 
 @at_compile_time

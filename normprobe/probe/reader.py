@@ -2,9 +2,11 @@
 
 import functools
 import math
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from normprobe.probe import activations, compiled, private, shards
@@ -41,8 +43,10 @@ class _Frame:
     hook: ModuleHook
     repeat: int
     input: Tensor | None
-    #: The outermost call inside a block: this one, one further out, or none.
-    block_call: "_Frame | None" = None
+    #: The size of the stream that entered the enclosing block. None outside blocks.
+    stream_size: int | None = None
+    #: It is the outermost call of its block.
+    opens_block: bool = False
 
 
 class ActivationReader:
@@ -60,6 +64,8 @@ class ActivationReader:
         #: The last call to return inside a block that is no module call, and the joins then.
         self._anchor: tuple[_Frame, int] | None = None
         self._delivered: Pass | None = None
+        #: The outermost module of a pass that runs without gradients.
+        self._validating: ModuleHook | None = None
         self._spoiled = False
 
     @property
@@ -74,17 +80,26 @@ class ActivationReader:
         self._spoiled = True
         self._host.fault(error)
 
-    def enter(self, hook: ModuleHook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    @private.never_compiled
+    def enter(
+        self, hook: ModuleHook, args: tuple[Any, ...], kwargs: dict[str, Any], compiler_is_on: bool
+    ) -> None:
         if private.values_are_symbolic():
             return
+        self.plan.is_compiled |= compiler_is_on
         if private.backward_task() >= 0:
             if hook.part.is_norm:
                 self._recomputed(hook, (args, kwargs), None)
-        elif self._frames or private.may_be_trained_on():
+        elif self._frames or torch.is_grad_enabled():
+            self._end_validation()
             self._enter(hook, args, kwargs)
-        elif hook.is_holder:
-            self.plan.step_aside(hook)
+        elif self._validating is None and private.in_reentrant_forward():
+            self._enter(hook, args, kwargs)
+        elif self._validating is None and hook.is_holder:
+            self._validating = hook
+            self.plan.step_aside()
 
+    @private.never_compiled
     def leave(self, hook: ModuleHook, kwargs: dict[str, Any], output: Any) -> None:
         if self._frames and self._frames[-1].hook is hook:
             try:
@@ -94,8 +109,8 @@ class ActivationReader:
                     self._stop_watching()
         elif private.backward_task() >= 0 and not private.values_are_symbolic():
             self._recomputed(hook, None, output)
-        elif hook.is_holder:
-            self.plan.step_back_in(hook)
+        elif hook is self._validating:
+            self._end_validation()
 
     def compiling(self, hook: ModuleHook | None, inputs: compiled.Inputs | None) -> None:
         """Called by the compiler, so not `guarded`: a rehearsal needs torch's modes."""
@@ -109,7 +124,6 @@ class ActivationReader:
         self._host.backward_seen()
         if self._delivered is None:
             self._delivered = Pass(Tier.FULL)
-            self._reached.append(self._delivered)
         calls = self.plan.survey.calls_of(hook.part.name)
         repeat = calls - 1 - self._delivered.calls[hook] % calls
         self._delivered.calls[hook] += 1
@@ -121,17 +135,19 @@ class ActivationReader:
         self.plan.saw_mask |= bool(hook.masks_in_force())
 
     def close_pass(self) -> None:
+        interrupted = bool(self._frames)
         self._frames.clear()
         self._stop_watching()
         if self._pass is not None and self._pass_is_open:
             self._pass_is_open = False
-            if (trace := self._pass.trace) is not None:
-                self._pass.trace = None
+            trace, self._pass.trace = self._pass.trace, None
+            if trace is not None and not interrupted:
                 self.plan.learn(trace)
 
     def end_backward(self, report: StepReport | None) -> None:
         """`report` is None for a backward that left the parameters' gradients alone."""
-        reached, self._reached, self._delivered = self._reached, [], None
+        reached = [*self._reached, *filter(None, [self._delivered])]
+        self._reached, self._delivered = [], None
         for finished in reached:
             if report is None or self._spoiled:
                 finished.forget_gradients()
@@ -139,7 +155,7 @@ class ActivationReader:
                 finished.count(self.plan.survey, report)
         if report is not None:
             losses = [hook.loss for hook in self.plan.hooks.holders if hook.loss]
-            if losses:
+            if losses and not any(finished.has_loss for finished in reached):
                 report.tally.add(MODEL, losses[0])
             for hook in self.plan.hooks.holders:
                 hook.loss = {}
@@ -150,12 +166,17 @@ class ActivationReader:
             for site in self.plan.survey.layout.sites.values():
                 if site.kind in ("block", "module"):
                     report.withhold(site.name, "*", "lost to a fault in the probe")
-        self._pass, self._spoiled = None, False
+        self._pass, self._delivered, self._spoiled = None, None, False
         self._reached.clear()
         self.plan.watch(False)
 
+    def _end_validation(self) -> None:
+        if self._validating is not None:
+            self._validating = None
+            self.plan.step_back_in()
+
     def _enter(self, hook: ModuleHook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._frames and any(frame.hook is hook for frame in self._frames[:1]):
+        if self._frames and self._frames[0].hook is hook:
             self.close_pass()  # The last call never returned: it was interrupted.
         if not self._frames and self.listening:
             self._begin_call(hook)
@@ -166,7 +187,7 @@ class ActivationReader:
     @guarded
     def _begin_call(self, hook: ModuleHook) -> None:
         """Modules that a plain function calls in turn belong to one pass, until one repeats."""
-        if self._pass is None or not self._pass_is_open or self._pass.calls[hook]:
+        if self._pass is None or not self._pass_is_open or self._pass.has_met(hook.part):
             self.close_pass()
             tier = self._host.forward_begins()
             self.plan.watch(tier >= Tier.DETAIL or self.plan.discovering)
@@ -186,8 +207,10 @@ class ActivationReader:
         if frame.input is None:
             frame.input = main_tensor(kwargs)
         current.calls[hook] += 1
-        outer = self._frames[-1].block_call if self._frames else None
-        frame.block_call = outer or (frame if hook.in_block else None)
+        frame.stream_size = self._frames[-1].stream_size if self._frames else None
+        if frame.stream_size is None and hook.in_block:
+            frame.opens_block = True
+            frame.stream_size = 0 if frame.input is None else frame.input.numel()
         self._frames.append(frame)
         hook.push_masks(args, kwargs)
         if current.trace is not None and hook.module is hook.part.module:
@@ -202,14 +225,17 @@ class ActivationReader:
 
     @guarded
     def _leave(self, hook: ModuleHook, kwargs: dict[str, Any], output: Any) -> None:
+        if output is None and len(self._frames) == 1 and sys.exception() is not None:
+            self.close_pass()  # The pass raised.
+            return
         frame, current = self._frames.pop(), self._pass
         assert current is not None
         hook.pop_masks()
         x = main_tensor(output, frame.input if hook.in_block else None)
         if current.trace is not None and hook.module is hook.part.module:
             current.trace.leave(hook.part, x)
-        if frame.block_call is frame and not hook.is_block:
-            self._anchor = frame, self._joins
+        if frame.opens_block and not hook.is_block:
+            self._anchor = replace(frame, input=None), self._joins
         point = Point(hook.part.name, frame.repeat)
         if x is not None and not hook.is_holder and self._is_wanted(current, frame, point, x):
             self._read(current, frame, point, x)
@@ -225,12 +251,11 @@ class ActivationReader:
         if current.trace is None:
             return self.plan.is_read(point, current.tier)
         # The structure is not known yet, so whatever could turn out to be a site is read.
-        part, block_call = frame.hook.part, frame.block_call
-        if block_call is None:
+        part = frame.hook.part
+        if frame.stream_size is None:
             return bool(part.shapes or part.matrices or part.is_norm)
-        stream = block_call.input
-        alike = stream is not None and x.numel() == stream.numel()
-        return frame is block_call or (alike and not isinstance(part.module, nn.Dropout))
+        alike = x.numel() == frame.stream_size
+        return frame.opens_block or (alike and not isinstance(part.module, nn.Dropout))
 
     def _read(
         self, current: Pass, frame: _Frame, point: Point, x: Tensor, *, is_input: bool = False
@@ -270,7 +295,7 @@ class ActivationReader:
 
     def _may_be_stream(self, frame: _Frame, point: Point) -> bool:
         if self.plan.discovering:
-            return frame.block_call is frame
+            return frame.opens_block
         sites = self.plan.survey.layout.sites
         return any(sites[name].kind == "block" for name in self.plan.survey.sites_at(point))
 
@@ -283,7 +308,11 @@ class ActivationReader:
             current.trace.operation(op, args, kwargs, result)
         if is_join(op):
             self._joins += 1
-            if self._anchor is not None and frame.block_call is None and isinstance(result, Tensor):
+            if (
+                self._anchor is not None
+                and frame.stream_size is None
+                and isinstance(result, Tensor)
+            ):
                 anchor, joins = self._anchor
                 point = Point(anchor.hook.part.name, anchor.repeat, self._joins - joins)
                 if result.dim() > 1 and (current.trace or self.plan.is_read(point, current.tier)):

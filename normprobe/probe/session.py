@@ -34,7 +34,9 @@ class _Step:
         #: What the backwards so far have counted. `zero_grad` without a step discards it.
         self.passes = StepReport(number, tier)
         self.gradients: StepReport | None = None
-        self.logged: set[str] = set()
+        self.has_run = False
+        #: Scalars logged before anything had run, as at the top of a loop.
+        self.logged_first: set[str] = set()
         self.scale: Scalar | None = None
         self.weights_read = False
         self.stepped: set[Optimizer] = set()
@@ -99,12 +101,13 @@ class Session:
     def log(self, name: str, value: Scalar) -> None:
         statistics: Statistics = {f"log:{name}": value, f"log:{name}/n": 1.0}
         # Between an update and the next pass, a scalar belongs to the step just finished,
-        # unless that step was given one of this name before its own update.
-        if self._step is None and self._last is not None and name not in self._last.logged:
+        # unless the loop has shown that it logs this name ahead of the pass.
+        if self._step is None and self._last is not None and name not in self._last.logged_first:
             self.outlet.log_late(self._last.report, statistics)
         else:
             step = self._begin()
-            step.logged.add(name)
+            if not step.has_run:
+                step.logged_first.add(name)
             step.report.tally.add(MODEL, statistics)
 
     def forward_begins(self) -> Tier:
@@ -235,7 +238,9 @@ class Session:
         """Work after some of the optimizers have stepped, as in a GAN, belongs to a new step."""
         if self._step is not None and self._step.stepped:
             self.finish_step()
-        return self._begin()
+        step = self._begin()
+        step.has_run = True
+        return step
 
     def _begin(self) -> _Step:
         if self._step is None:

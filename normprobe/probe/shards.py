@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from normprobe.probe import private
 
+FSDP1 = "FSDP1 flattens and shards it; not supported (FSDP2, fully_shard, is)"
 PARTIAL = "each rank holds a partial sum of it"
 
 
@@ -57,19 +58,26 @@ def tensor_parallel_size(parameters: list[nn.Parameter], fsdp2_groups: list[Any]
     return max(max(map(mesh_size, parameters), default=1) // data_parallel, 1)
 
 
+def uses_fsdp1(model: nn.Module) -> bool:
+    marks = ("_fsdp_flattened", "_is_flat_param")
+    return any(hasattr(parameter, mark) for parameter in model.parameters() for mark in marks)
+
+
 def unreadable_because(parameter: nn.Parameter) -> str | None:
     if nn.parameter.is_lazy(parameter) or parameter.is_meta:
         return "it holds no data: it is lazy, offloaded or on the meta device"
     if hasattr(parameter, "ds_id") or (parameter.numel() == 0 and not is_distributed(parameter)):
-        return "it is an empty placeholder, as DeepSpeed ZeRO-3 and FSDP1 leave; not supported"
-    if getattr(parameter, "_fsdp_flattened", False) or hasattr(parameter, "_is_flat_param"):
-        return "FSDP1 flattens and shards it; not supported (FSDP2, fully_shard, is)"
+        return "it is an empty placeholder, as DeepSpeed ZeRO-3 leaves; not supported"
     if getattr(parameter, "tensor_model_parallel", False):
         return "it is split across ranks without DTensor; not supported"
     plain = type(parameter.data) is Tensor or is_distributed(parameter)
     numeric = parameter.is_floating_point() or parameter.is_complex()
     if not (plain and numeric) or parameter.itemsize == 1 or hasattr(parameter, "quant_state"):
         return f"it is stored quantized ({parameter.dtype}), so its numbers are not the weights"
+    if not is_distributed(parameter) and not (
+        parameter.is_sparse or parameter.untyped_storage().size()
+    ):
+        return "its memory has been released, as sharding and offloading do"
     return None
 
 

@@ -1,6 +1,6 @@
 """The stored run: the seam between measuring, which needs torch, and explaining, which does not."""
 
-from normprobe.record.folder import prepare_folder
+from normprobe.record.folder import erase_run, prepare_folder
 from normprobe.record.layout import MODEL, Kind, Layout, Placement, Role, Site, Stack
 from normprobe.record.manifest import Info, Unmeasured
 from normprobe.record.metrics import METRICS, Metric, metric_label
@@ -23,6 +23,7 @@ __all__ = [
     "Stack",
     "Table",
     "Unmeasured",
+    "erase_run",
     "load_run",
     "metric_label",
     "prepare_folder",

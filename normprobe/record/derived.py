@@ -19,7 +19,7 @@ NUMERATORS = {
 
 
 def derived_sites(metric: str, cells: Cells, layout: Layout) -> list[str]:
-    sites = list(cells.columns.get(NUMERATORS[metric], ()))
+    sites = cells.sites(NUMERATORS[metric])
     if metric == "branch_ratio":
         return [name for name in sites if _is_branch(layout.sites[name])]
     return sites
@@ -73,7 +73,7 @@ def _aligned(
 def _element_counts(metric: str, cells: Cells, layout: Layout, top: Table) -> NDArray[np.float64]:
     """A pool counts the elements of just those parameters that have a value at the step."""
     members: dict[str, list[Site]] = defaultdict(list)
-    for name in cells.columns.get(metric, ()):
+    for name in cells.sites(metric):
         for pool in layout.pools_of(name):
             members[pool].append(layout.sites[name])
     counts = np.zeros(top.values.shape, order="F")

@@ -2,11 +2,12 @@
 
 import re
 import tempfile
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
 from normprobe.errors import NormProbeError
-from normprobe.record.storage import MANIFEST
+from normprobe.record.storage import MANIFEST, Writer
 
 _RESULTS = (MANIFEST, f"*/{MANIFEST}", "report.html", "results.json")
 
@@ -34,3 +35,10 @@ def prepare_folder(out: Path | None, *, overwrite: bool, stem: str) -> Path:
             f"{out} already holds a run. Choose another --out, or replace it with --overwrite."
         )
     return out
+
+
+def erase_run(folder: Path) -> None:
+    """Delete the run stored in `folder`, and nothing else there. Refused while it is written."""
+    with closing(Writer(folder)) as writer:
+        writer.erase_steps()
+        (folder / MANIFEST).unlink(missing_ok=True)

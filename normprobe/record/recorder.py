@@ -50,8 +50,10 @@ class Recorder:
         self._packing = lru_cache(maxsize=64)(self._plan_packing)
         try:
             if folder is not None and storage.holds_run(folder):
-                self._manifest = storage.read_manifest(folder)
-                _require_same_model(self._manifest.layout, layout, folder)
+                stored = storage.read_manifest(folder)
+                if stored.columns:  # Else it never got as far as a step.
+                    _require_same_model(stored.layout, layout, folder)
+                    self._manifest = stored
             self.flush()
         except (NormProbeError, OSError):
             if self._writer is not None:

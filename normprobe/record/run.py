@@ -134,10 +134,14 @@ class Run:
     def _table(
         self, cells: Cells, metric: str, sites: Sequence[str] | None, steps: Iterable[int] | None
     ) -> Table:
-        if metric in NUMERATORS:
-            sites = derived_sites(metric, cells, self.layout) if sites is None else sites
+        derived = metric in NUMERATORS
+        if sites is None:
+            having = set(
+                derived_sites(metric, cells, self.layout) if derived else cells.sites(metric)
+            )
+            sites = [name for name in self.layout.sites if name in having]
+        if derived:
             return derive(metric, cells, self.layout, sites, steps)
-        sites = list(cells.columns.get(metric, ())) if sites is None else sites
         return cells.table(metric, sites, steps)
 
     def _frame(self, cells: Cells, metrics: list[str], steps: list[int] | None) -> "pd.DataFrame":

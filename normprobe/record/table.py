@@ -82,6 +82,9 @@ class Cells:
             metric, site = columns[column]
             self.columns.setdefault(metric, {})[site] = column
 
+    def sites(self, metric: str) -> list[str]:
+        return list(self.columns.get(metric, ()))
+
     def rows(self) -> list[Row]:
         """The rows again, in step order."""
         rows = [

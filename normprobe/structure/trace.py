@@ -183,12 +183,13 @@ class Trace:
 
     def node_of(self, tensor: Tensor) -> Node:
         node: Node | None = self._made_by.get(tensor)
-        if node is None:
-            # Autograd functions, as in FSDP and checkpointing, hand on views of what they get.
-            node = self._views_of.get(tensor if tensor._base is None else tensor._base)
-        if node is None or node.shape != _shape(tensor):
-            node = self._add("source", [], tensor)
-            node.constant = isinstance(tensor, nn.Parameter) or id(tensor) in self._buffers
+        if node is not None:
+            return node
+        # Autograd functions, as in FSDP, DTensor and checkpointing, hand on views of their input.
+        if (viewed := self._views_of.get(_memory(tensor))) is not None:
+            return viewed if viewed.shape == _shape(tensor) else self._add("view", [viewed], tensor)
+        node = self._add("source", [], tensor)
+        node.constant = isinstance(tensor, nn.Parameter) or id(tensor) in self._buffers
         return node
 
     def _add(self, op: str, inputs: list[Node], tensor: Tensor) -> Node:
@@ -200,8 +201,15 @@ class Trace:
         node.joins = self.joins
         self.nodes.append(node)
         self._made_by[tensor] = node
-        self._views_of[tensor if tensor._base is None else tensor._base] = node
+        self._views_of[_memory(tensor)] = node
         return node
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    """The plain tensor that owns the values, inside any DTensor or pending collective."""
+    for wrapped in ("_local_tensor", "elem"):
+        tensor = vars(tensor).get(wrapped, tensor)
+    return tensor if tensor._base is None else tensor._base
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
