@@ -1,3 +1,5 @@
+"""`normprobe reproduce`: the papers' findings, measured again."""
+
 import json
 import textwrap
 from enum import StrEnum

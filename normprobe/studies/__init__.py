@@ -5,7 +5,7 @@ arms, `verdict` judges them, and `pages` and `markdown` publish the result.
 """
 
 from normprobe.studies.catalogue import HEADLINE, all_studies
-from normprobe.studies.comparison import Comparison, compare_variants
+from normprobe.studies.comparison import compare_variants
 from normprobe.studies.reproduction import Reproduction, reproduce
 from normprobe.studies.study import Criterion, Study
 from normprobe.studies.training import Recipe
@@ -14,7 +14,6 @@ from normprobe.studies.verdict import Result
 
 __all__ = [
     "HEADLINE",
-    "Comparison",
     "Criterion",
     "Recipe",
     "Reproduction",

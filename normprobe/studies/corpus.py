@@ -13,6 +13,7 @@ from normprobe.errors import NormProbeError
 from normprobe.reference import StackKind, Transformer
 
 BYTES = 256
+BATCH = 8
 LENGTH = 32
 OBJECTIVES: dict[StackKind, str] = {
     "encoder": "masked-token loss",

@@ -1,11 +1,7 @@
-"""What this machine offers: devices, cores and memory."""
+"""What this machine offers: cores and memory."""
 
 import math
 import os
-
-from normprobe.checkpoints.inspection import _device as usable_device
-
-__all__ = ["cores", "memory_bytes", "usable_device"]
 
 
 def cores() -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from normprobe import __version__
+from normprobe.checkpoints import usable_device
 from normprobe.checkpoints.text import describe_text
 from normprobe.errors import NormProbeError
 from normprobe.record import load_run
@@ -18,7 +19,7 @@ from normprobe.studies import markdown, pages
 from normprobe.studies.catalogue import HEADLINE, all_studies, find_studies
 from normprobe.studies.folder import RESULTS, choose_folder, open_cache
 from normprobe.studies.jobs import Job, OnProgress, gather, plan_jobs, run_jobs, slug
-from normprobe.studies.machine import cores, usable_device
+from normprobe.studies.machine import cores
 from normprobe.studies.trial import SCALES
 from normprobe.studies.verdict import Result
 

@@ -8,12 +8,13 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from normprobe.errors import NormProbeWarning
+from normprobe.errors import NormProbeError, NormProbeWarning
 from normprobe.probe import Probe
 from normprobe.record import Run
 
 # As in the translation and language-model recipes that the papers share.
 _BETAS = (0.9, 0.98)
+_LARGEST_RATE = 1000
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class Recipe:
     weight_decay: float = 0.0
     optimizer: Literal["Adam", "SGD"] = "Adam"
     detail_every: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.lr <= _LARGEST_RATE:
+            raise NormProbeError(
+                f"The learning rate must be above 0 and at most {_LARGEST_RATE:,}, not {self.lr}."
+            )
 
     def __str__(self) -> str:
         warm_up = f"{self.warm_up:,} warm-up steps" if self.warm_up else "no warm-up"

@@ -13,10 +13,9 @@ from normprobe.checkpoints.text import describe_text, read_text
 from normprobe.probe import snapshot
 from normprobe.record import Run
 from normprobe.reference import Config, Transformer, Variant
-from normprobe.studies.corpus import OBJECTIVES, Batch, Corpus
+from normprobe.studies.corpus import BATCH, OBJECTIVES, Batch, Corpus
 from normprobe.studies.training import Recipe, train
 
-_BATCH = 8
 _HELD_OUT_BATCHES = 8
 
 
@@ -74,18 +73,18 @@ class Trial:
     ) -> Transformer:
         """`config` holds further fields of `Config`."""
         shape = Config(depth=self.scale.depth(depth), width=self.scale.width(width), **config)
-        sample = next(self._batches(shape, _BATCH)).inputs
+        sample = next(self._batches(shape, BATCH)).inputs
         return Transformer(variant, shape, seed=self.seed, sample=sample).to(self.device)
 
     def batch(self, model: Transformer) -> Batch:
         """The same batch at every call."""
-        return next(self._batches(model.config, _BATCH)).to(self.device)
+        return next(self._batches(model.config, BATCH)).to(self.device)
 
     def snapshot(self, model: Transformer, batch: Batch | None = None) -> Run:
         run = snapshot(model, (batch or self.batch(model)).loss)
         return self.keep(run if batch else _described(run, model))
 
-    def train(self, model: Transformer, recipe: Recipe, batch_size: int = _BATCH) -> Run:
+    def train(self, model: Transformer, recipe: Recipe, batch_size: int = BATCH) -> Run:
         batches = self._batches(model.config, batch_size)
         run = self.train_on(model, lambda: next(batches).to(self.device).loss(model), recipe)
         return _described(run, model)
@@ -105,7 +104,7 @@ class Trial:
 
         A model whose training collapsed gains about 0.
         """
-        batches = self._batches(model.config, _BATCH, held_out=True)
+        batches = self._batches(model.config, BATCH, held_out=True)
         baseline = _corpus(model.config.vocabulary).unigram_loss
         model.eval()
         gains = [
