@@ -57,15 +57,15 @@ def fp16_headroom(evidence: Evidence) -> Iterator[Finding]:
     step, _, site = min(crowded)
     scaled = bool(evidence.measured("loss_scale"))
     in_fp16 = scaled or any(p.dtype in ("float16", "torch.float16") for p in evidence.parameters)
-    # In trained weights this is a trait. Reaching it in training is a fault in any precision.
-    acquired = evidence.starts_fresh
+    # In trained weights this is a trait. A fresh model that gets there is ill in any precision.
+    share = f"{peak / FP16_MAX:.0%} of" if peak < FP16_MAX else times(peak / FP16_MAX)
     since = f" at step {step:,}" if len(evidence.steps) > 1 else ""
     yield evidence.finding(
         "fp16-headroom",
-        "warning" if in_fp16 or acquired else "note",
+        "warning" if in_fp16 or evidence.starts_fresh else "note",
         site,
         step=step,
-        message=f"Activations reach {number(peak)}, {peak / FP16_MAX:,.0%} of the fp16 limit of "
+        message=f"Activations reach {number(peak)}, {share} the fp16 limit of "
         f"65,504. They first pass a quarter of it in {place(evidence.sites[site])}{since}.",
         advice="Run this model in bf16 or fp32, or keep at least this block's output and the "
         "residual stream in fp32. Loss scaling does not help the forward pass.",

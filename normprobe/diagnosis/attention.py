@@ -10,14 +10,14 @@ import numpy as np
 from normprobe.diagnosis.evidence import Evidence
 from normprobe.diagnosis.finding import Finding, Severity, Unchecked
 from normprobe.diagnosis.windows import final_streak
-from normprobe.diagnosis.words import number, times
+from normprobe.diagnosis.words import count, number, times
 
 #: Wortsman et al. (arXiv 2309.14322) saw damage from about 1e3, and divergence above 1e4.
 HARMFUL_LOGIT = 1000.0
 #: Healthy small models stay in the tens. Above this it counts if the entropy has collapsed too.
 LARGE_LOGIT = 100.0
-#: In nats, averaged over all heads: each query then reads little more than one key.
-COLLAPSED_ENTROPY = 0.3
+#: In nats, averaged over all heads: each query then reads fewer than two keys.
+COLLAPSED_ENTROPY = 0.5
 #: Growth over trained weights that is no longer a trait of the model they came from.
 GROWTH = 3.0
 #: width · RMS(W_q) · RMS(W_k) is the logits' standard deviation for independent unit inputs.
@@ -58,6 +58,8 @@ def _from_logits(evidence: Evidence) -> Iterator[Finding]:
     entropy = evidence.values("attn_entropy", table.sites, table.steps)
     saturated = (logits > HARMFUL_LOGIT) | ((logits > LARGE_LOGIT) & (entropy < COLLAPSED_ENTROPY))
     acquired = saturated[-1] & (evidence.starts_fresh | (logits[-1] > GROWTH * logits[0]))
+    if not saturated[-1].any():
+        saturated = (logits > LARGE_LOGIT) & (logits > GROWTH * logits[0])  # On the way: a note.
     candidates = acquired if acquired.any() else saturated[-1]
     if not candidates.any():
         return
@@ -71,11 +73,11 @@ def _from_logits(evidence: Evidence) -> Iterator[Finding]:
     if np.isfinite(entropy[-1, column]):
         message += f" The attention entropy is {number(entropy[-1, column])} nats."
     if candidates.sum() > 1:
-        message += f" {candidates.sum()} of {len(candidates)} attention modules are saturated."
-    if not acquired.any():
-        advice = _ADVICE_TRAINED
-    elif row == 0:
-        advice = _ADVICE_AT_START
+        message += (
+            f" The same holds in {count(int(candidates.sum()) - 1, 'other attention module')}."
+        )
+    if row == 0:
+        advice = _ADVICE_AT_START if acquired.any() else _ADVICE_TRAINED
     else:
         advice = _ADVICE_WITH_NORM if _has_qk_norm(evidence) else _ADVICE
     yield evidence.finding(

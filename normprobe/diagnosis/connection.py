@@ -9,7 +9,7 @@ from normprobe.diagnosis.evidence import Evidence
 from normprobe.diagnosis.finding import Finding, Severity, Unchecked
 from normprobe.diagnosis.idle import expert_of
 from normprobe.diagnosis.windows import Flags, Steps, batches
-from normprobe.diagnosis.words import count, listing
+from normprobe.diagnosis.words import listing
 from normprobe.record import MODEL, Site, reasons
 
 #: A matrix whose gradient is under this share of its block's gets only rounding noise: a router
@@ -132,7 +132,7 @@ def _describe(evidence: Evidence, silent: list[Site], trainable: list[Site], ste
     if whole:
         # A cut in the stream silences all that comes before it, so it follows the last of them.
         site = whole[-1]
-        what = f"{count(len(whole), 'whole block')}, up to {site}"
+        what = f"{len(whole)} whole blocks, up to {site}" if whole[1:] else f"all of {site}"
         advice = (
             f"Look for a `.detach()` or `no_grad` at the output of {site}, and check that it is "
             "called. Reentrant checkpointing with frozen inputs also does this: pass "

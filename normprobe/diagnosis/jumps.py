@@ -1,6 +1,6 @@
 """Steps at which a norm jumps far above the steps before."""
 
-from collections import defaultdict
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,11 +13,7 @@ from normprobe.record import MODEL
 #: A jump over the median of the steps before. Batch noise in a settled run stays under about 5.
 JUMP = 10.0
 #: In the first tens of steps healthy runs show bumps of tenfold and more.
-OPENING_STEPS, OPENING_JUMP = 30, 30.0
-#: A block that wakes from a plateau can jump a hundredfold and stay near levels that blocks have
-#: held before. So a jump is extreme only at JUMP times the highest such level, or at this many
-#: times the largest single value of the window before.
-OVER_RECENT_PEAK = 30.0
+OPENING_STEPS, OPENING_JUMP = 30, 20.0
 #: Values under each median: enough that a spike of several steps does not lift its own baseline.
 WINDOW = 20
 FEWEST_BEFORE = 3
@@ -36,9 +32,9 @@ class Jump:
     #: By site: the value, and the value over its usual level.
     values: dict[str, float]
     factors: dict[str, float]
-    extreme: bool
-    #: Whether it is also JUMP times every single value of the window before.
-    sudden: bool
+    #: The jump over the highest usual level so far, and over the largest recent value.
+    over_highest: float = math.inf
+    over_recent: float = math.inf
 
 
 def jumps(evidence: Evidence, metric: str, sites: list[str]) -> Iterator[Jump]:
@@ -67,20 +63,15 @@ def jumps(evidence: Evidence, metric: str, sites: list[str]) -> Iterator[Jump]:
         factors = now / usual[base]
         limit = OPENING_JUMP if step < evidence.run.steps[0] + OPENING_STEPS else JUMP
         jumped = (now > floors[base]) & (factors > limit)
-        extreme = now > JUMP * highest[base]
-        if metric == "grad_norm":
-            extreme |= (now > OVER_RECENT_PEAK * peaks[base]) & (now > highest[base])
-        # Updates follow the schedule, which may restart at any level that it has held.
-        if (jumped if metric == "grad_norm" else jumped & extreme).any():
-            sudden = now > JUMP * peaks[base]
-            yield _jump(
+        if jumped.any():
+            known = np.flatnonzero(np.isfinite(factors)).tolist()
+            yield Jump(
                 int(step),
                 metric,
-                sites,
-                now,
-                factors,
-                extreme=bool(extreme[jumped].any()),
-                sudden=bool(sudden[jumped].any()),
+                {sites[column]: float(now[column]) for column in known},
+                {sites[column]: float(factors[column]) for column in known},
+                float((now / highest[base])[jumped].max()),
+                float((now / peaks[base])[jumped].max()),
             )
 
 
@@ -102,7 +93,7 @@ def unmeasured_update_jumps(evidence: Evidence) -> Iterator[Jump]:
         return
     gaps = np.diff(steps)[:, np.newaxis]
     floors = SHARE * np.fmax.accumulate(evidence.values("update_norm", [MODEL], steps))[:-1]
-    found: dict[int, dict[str, tuple[float, float]]] = defaultdict(dict)
+    found: dict[int, Jump] = {}
     for sites in batches([site.name for site in evidence.parameters if not site.resized]):
         changes = np.abs(np.diff(evidence.values("param_norm", sites, steps), axis=0))
         factors = changes / np.fmax.accumulate(evidence.values("update_norm", sites, steps))[:-1]
@@ -110,11 +101,12 @@ def unmeasured_update_jumps(evidence: Evidence) -> Iterator[Jump]:
         jumped[:FEWEST_BEFORE] = False
         jumped[1:] &= changes[1:] / gaps[1:] > JUMP * changes[:-1] / gaps[:-1]
         for row, column in np.argwhere(jumped).tolist():
-            found[row][sites[column]] = changes[row, column], factors[row, column]
-    for row, by_site in found.items():
-        step = _date(evidence, int(steps[row]), int(steps[row + 1]))
-        moved, over_usual = np.array(list(by_site.values())).T
-        yield _jump(step, "param_norm", list(by_site), moved, over_usual, extreme=True, sudden=True)
+            if row not in found:
+                step = _date(evidence, int(steps[row]), int(steps[row + 1]))
+                found[row] = Jump(step, "param_norm", {}, {})
+            found[row].values[sites[column]] = float(changes[row, column])
+            found[row].factors[sites[column]] = float(factors[row, column])
+    yield from found.values()
 
 
 def _date(evidence: Evidence, start: int, end: int) -> int:
@@ -125,16 +117,3 @@ def _date(evidence: Evidence, start: int, end: int) -> int:
         return start + int(np.nanargmax(rates))
     scales = np.log(evidence.values("act_rms", evidence.blocks, steps))
     return start + int(np.nansum(np.abs(np.diff(scales, axis=0)), axis=1).argmax())
-
-
-def _jump(
-    step: int, metric: str, sites: list[str], values: Floats, factors: Floats, **flags: bool
-) -> Jump:
-    known = np.flatnonzero(np.isfinite(factors)).tolist()
-    return Jump(
-        step,
-        metric,
-        {sites[column]: float(values[column]) for column in known},
-        {sites[column]: float(factors[column]) for column in known},
-        **flags,
-    )

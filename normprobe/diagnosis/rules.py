@@ -51,7 +51,7 @@ EFFECTS = {
     "dead-rows": ("spike",),
     "attention-logit-growth": (*_DEPTH, "spike"),
     "runaway-norm": (*_DEPTH, "activation-growth", "spike"),
-    "activation-growth": (*_DEPTH, "spike"),
+    "activation-growth": (*_DEPTH, "spike", "fp16-headroom"),
     "exploding-gradients": ("spike",),
 }
 #: Weights are read every 10th step, so a cause may be dated this much after its effect.
@@ -127,16 +127,13 @@ def _came_earlier(effect: Finding, cause: Finding) -> bool:
 
 
 def _may_share_place(cause: Finding, effect: Finding) -> bool:
-    if effect.id == "disconnected":
-        return cause.block is not None and (cause.stack, cause.block) == (
-            effect.stack,
-            effect.block,
-        )
-    if cause.stack is None:
-        return effect.stack is None or cause.id == "broken-series"
-    return cause.stack == effect.stack and (
-        None in (cause.block, effect.block) or cause.block == effect.block
-    )
+    if cause.id == "broken-series":
+        return True
+    if effect.id == "disconnected" and cause.block is None:
+        return False
+    # The stream carries scale through a whole stack. Spikes and cuts belong to one block.
+    local = effect.id in ("spike", "disconnected") and None not in (cause.block, effect.block)
+    return cause.stack == effect.stack and (cause.block == effect.block or not local)
 
 
 def _verdict(findings: list[Finding], unchecked: int) -> str:

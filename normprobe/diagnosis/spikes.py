@@ -6,11 +6,25 @@ import numpy as np
 
 from normprobe.diagnosis.evidence import Evidence
 from normprobe.diagnosis.finding import Finding, Unchecked
-from normprobe.diagnosis.jumps import FEWEST_BEFORE, WINDOW, Jump, jumps, unmeasured_update_jumps
+from normprobe.diagnosis.jumps import (
+    FEWEST_BEFORE,
+    JUMP,
+    WINDOW,
+    Jump,
+    jumps,
+    unmeasured_update_jumps,
+)
 from normprobe.diagnosis.windows import median
 from normprobe.diagnosis.words import count, listing, number, place, times
 from normprobe.record import MODEL, metric_label
 
+#: A block that wakes from a plateau can jump a hundredfold and stay near levels that blocks have
+#: held before, and a schedule may restart at any of them. So a warning needs this jump over the
+#: highest level so far; healthy runs rarely pass 10.
+OVER_HIGHEST = 20.0
+#: Or a gradient this far over every value of the window before, and ten times as far once the
+#: task is solved and gradients are erratic.
+OVER_RECENT, OVER_RECENT_IF_SOLVED = 30.0, 300.0
 #: The stream varies little between batches, so this jump puts the source in the forward pass.
 FORWARD_JUMP = 3.0
 #: Jumps within this many steps of each other are one spike.
@@ -43,6 +57,7 @@ def spike(evidence: Evidence) -> Iterator[Finding]:
         *unmeasured_update_jumps(evidence),
         *jumps(evidence, "lr", [MODEL]),
     ]
+    found = [jump for jump in found if jump.metric == "grad_norm" or jump.over_highest > JUMP]
     found.sort(key=lambda jump: jump.step)
     if grave := [jump for jump in found if _is_grave(evidence, jump)]:
         # It may have begun smaller, in the steps just before.
@@ -50,7 +65,9 @@ def spike(evidence: Evidence) -> Iterator[Finding]:
         while first.step - 1 in by_step:
             first = by_step[first.step - 1]
         yield _describe(evidence, [first, *grave], grave=True)
-    elif notable := [j for j in found if j.sudden or j.step >= evidence.run.steps[0] + SETTLING]:
+        return
+    settled = evidence.run.steps[0] + SETTLING
+    if notable := [jump for jump in found if jump.over_recent > JUMP or jump.step >= settled]:
         yield _describe(evidence, notable, grave=False)
 
 
@@ -58,15 +75,20 @@ def _is_grave(evidence: Evidence, jump: Jump) -> bool:
     steps, losses = evidence.losses
     row = int(np.searchsorted(steps, jump.step))
     if not 0 < row < len(steps):
-        return jump.extreme
+        return _is_extreme(jump, OVER_RECENT)
     before, after = np.median(losses[max(row - WINDOW, 0) : row]), losses[row : row + WINDOW]
     lowest = losses[max(row - FEWEST_BEFORE, 0) : row].min()
     settled = np.median(after) if len(after) == WINDOW else np.nan
     if evidence.is_solved(lowest):
         hard_batch = HARD_BATCH * lowest < losses[row] < 2 * evidence.untrained_loss
         lost = settled > max(HARM * before, evidence.untrained_loss / 2)
-        return bool(lost or (jump.extreme and not hard_batch))
-    return bool(jump.extreme or settled > HARM * before > 0)
+        return bool(lost or (_is_extreme(jump, OVER_RECENT_IF_SOLVED) and not hard_batch))
+    return bool(_is_extreme(jump, OVER_RECENT) or settled > HARM * before > 0)
+
+
+def _is_extreme(jump: Jump, over_recent: float) -> bool:
+    sudden = jump.metric == "grad_norm" and jump.over_recent > over_recent
+    return jump.over_highest > (1 if sudden else OVER_HIGHEST)
 
 
 def _describe(evidence: Evidence, found: list[Jump], *, grave: bool) -> Finding:

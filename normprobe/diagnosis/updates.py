@@ -78,8 +78,9 @@ def _stuck_since(evidence: Evidence) -> dict[str, int]:
     rates = evidence.values("lr", [MODEL], steps)
     peak = np.nanmax(rates, initial=0)
     live = ~(rates < LIVE_RATE * peak)
-    if live.sum() < FEWEST_UPDATES:
-        raise Unchecked(f"needs {FEWEST_UPDATES} measured updates, or a series of checkpoints")
+    too_few = Unchecked(f"needs {FEWEST_UPDATES} measured updates, or a series of checkpoints")
+    if len(steps) == 0:
+        raise too_few
     whole = np.nan_to_num(evidence.values("grad_norm", [MODEL], steps))
     since = {}
     for sites in batches(evidence.parameters):
@@ -91,7 +92,7 @@ def _stuck_since(evidence: Evidence) -> dict[str, int]:
         at_rest = np.arange(len(steps))[:, np.newaxis] >= len(steps) - resting
         outside = np.array([site.in_optimizer is False for site in sites])
         stuck = at_rest & (gradients > FAINT_GRADIENT * whole) & ((updates == 0) | outside)
-        needed = np.where(resting < len(steps), STOPPED_UPDATES, FEWEST_UPDATES)
+        needed = np.select([resting < len(steps), outside], [STOPPED_UPDATES, 1], FEWEST_UPDATES)
         for column in np.flatnonzero((stuck & live).sum(axis=0) >= needed):
             site, rows = sites[column], stuck[:, column]
             if _cause(site) == "other" and peak > 0:
@@ -101,6 +102,8 @@ def _stuck_since(evidence: Evidence) -> dict[str, int]:
                 if evidence.run.info.update_norm_estimated and site.role == "embedding":
                     continue  # The sample may hold none of the rows that were used.
             since[site.name] = int(steps[rows.argmax()])
+    if not since and live.sum() < FEWEST_UPDATES:
+        raise too_few
     return since
 
 
