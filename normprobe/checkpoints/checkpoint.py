@@ -1,7 +1,6 @@
 """One checkpoint: its tensors, still on disk, and what lies beside them."""
 
 import json
-import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -152,7 +151,7 @@ def _require_values(tensors: dict[str, Stored], path: Path) -> None:
                 "ZeRO-3 writes them. Gather the weights with the `zero_to_fp32.py` that "
                 "DeepSpeed saves beside them."
             )
-        if name.endswith("flat_param") and math.prod(tensor.shape):
+        if name.endswith("flat_param") and 0 not in tensor.shape:
             raise NormProbeError(
                 f"{path} holds FSDP's flattened parameters ({name}), which have lost their names. "
                 "Save a full or a sharded state dict."

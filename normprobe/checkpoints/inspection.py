@@ -57,7 +57,7 @@ class Request:
 def inspect_model(request: Request, on_progress: OnProgress | None = None) -> Run:
     """Gradients and activations where the model can be built, and weights in any case."""
     progress = on_progress or (lambda stage, done, total: None)
-    device = _device(request.device)
+    device = usable_device(request.device)
     materials = Materials(Corpus.read(request.text), request.seed)
     progress("finding the model", 0, 1)
     series = open_series(request.sources, request.steps) if _has_weights(request) else None
@@ -178,7 +178,7 @@ def _require_memory(parameters: int, checkpoints: int, device: str) -> None:
         )
 
 
-def _device(name: str) -> torch.device:
+def usable_device(name: str) -> torch.device:
     try:
         torch.ones(1, device=name).item()
     except Exception as error:  # Each backend that is absent raises its own kind.

@@ -70,7 +70,7 @@ class File:
         data = torch.empty(size, dtype=torch.uint8)
         with self.path.open("rb") as file:
             file.seek(offset)
-            file.readinto(data.numpy())
+            file.readinto(data.numpy().data)
             status = os.fstat(file.fileno())
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise NormProbeError(f"{self.path} changed while it was read. Inspect a copy of it.")

@@ -125,6 +125,15 @@ def test_without_a_tokenizer_the_batch_is_called_synthetic(tmp_path):
     )
 
 
+def test_a_mask_token_outside_the_vocabulary(tmp_path):
+    saved(tmp_path, "BartForConditionalGeneration", BART | {"vocab_size": 18})
+    save_tokenizer(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.add_special_tokens({"mask_token": "<mask>"})
+    tokenizer.save_pretrained(tmp_path)
+    assert "grad_norm" in inspect(tmp_path).metrics
+
+
 def test_corrupted_text_can_be_restored_from_its_targets():
     ids = torch.arange(100, 356).view(2, 128)
     inputs, targets = losses.mask_tokens(ids, 0, torch.Generator().manual_seed(0))

@@ -3,7 +3,7 @@
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,9 @@ class Custom:
             if not callable(build := namespace.get(name)):
                 raise NormProbeError(f"{path} defines no function named {name}.")
             built = build()
-        pair = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
-        self._model, self._loss = pair
+        paired = isinstance(built, tuple) and len(built) == 2
+        self._model: nn.Module = built[0] if paired else built
+        self._loss: Callable[[Any], Tensor] | None = built[1] if paired else None
         if not isinstance(self._model, nn.Module) or not (
             self._loss is None or callable(self._loss)
         ):

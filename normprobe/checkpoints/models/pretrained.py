@@ -41,7 +41,8 @@ class Pretrained:
         self._origin, self._materials, self._trust = origin, materials, trust_remote_code
         self._where, self._revision = origin.hub or (str(origin.folder), None)
         known = origin.config.get("model_type") in transformers.CONFIG_MAPPING
-        self._remote = origin.config.get("auto_map") if trust_remote_code or not known else None
+        code = origin.config.get("auto_map") or {}
+        self._remote: dict[str, str] = code if trust_remote_code or not known else {}
         if self._remote and not trust_remote_code:
             raise NormProbeError(
                 f"{origin.name} needs its own Python code to be built. If you trust that code, "
@@ -102,14 +103,14 @@ class Pretrained:
         # The reader has already applied the scales. An implementation may name code on the hub.
         for key in [k for k in settings if "implementation" in k or k == "quantization_config"]:
             del settings[key]
-        if self._remote and "AutoConfig" in self._remote:
+        if "AutoConfig" in self._remote:
             return self._remote_class("AutoConfig").from_dict(settings)
         return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
 
     def _model_classes(self) -> list[Any]:
         """The class that saved the weights or, where the config does not say, likely ones."""
         saved = self._origin.config.get("architectures") or []
-        if remote := [key for key in self._remote or () if key.startswith("AutoModel")]:
+        if remote := [key for key in self._remote if key.startswith("AutoModel")]:
             named = [key for key in remote if self._remote[key].rpartition(".")[2] in saved]
             return [
                 self._remote_class([*named, *(k for k in _REMOTE_HEADS if k in remote), *remote][0])

@@ -178,8 +178,9 @@ class _Chooser:
 
     def _mask(self) -> int:
         ids = (getattr(self.corpus.tokenizer, f"{n}_token_id", None) for n in ("mask", "unk"))
-        last = self.config.get_text_config(decoder=True).vocab_size - 1
-        return next((token for token in ids if token is not None), last)
+        last: int = self.config.get_text_config(decoder=True).vocab_size - 1
+        # Some fine-tuned models have dropped the mask token that their tokenizer still has.
+        return next((token for token in ids if isinstance(token, int) and token <= last), last)
 
     def _sentinels(self) -> list[int]:
         vocabulary = self.corpus.tokenizer.get_vocab() if self.corpus.tokenizer else {}
