@@ -73,7 +73,7 @@ def variants(
     folder = prepare_folder(out, overwrite=overwrite, stem="variants")
 
     from normprobe.reference import STACK_KINDS, Config
-    from normprobe.studies.comparison import compare_variants, usual_heads
+    from normprobe.studies.comparison import compare_variants, leak_notes, usual_heads
     from normprobe.studies.training import Recipe
     from normprobe_cli.present import present
 
@@ -88,6 +88,8 @@ def variants(
         )
     for run in runs:
         run.save(folder / run.info.name if len(runs) > 1 else folder, overwrite=overwrite)
+    for note in leak_notes([run.info.name for run in runs], config):
+        typer.echo(f"{textwrap.fill(note, 100)}\n", err=as_json)
     present(runs, folder, as_json=as_json, fail_on=fail_on)
 
 
@@ -103,8 +105,9 @@ def _list_variants(as_json: bool) -> None:
         typer.echo(json.dumps({"variants": rows, "inits": inits}, indent=2))
         return
     for variant in VARIANTS.values():
-        leak = "; leaks future tokens in a causal stack" if variant.leaks else ""
-        _print_entry(variant.name, f"{variant.summary}{leak}")
+        _print_entry(variant.name, variant.summary)
+        if variant.leaks:
+            _print_entry("", "It leaks future tokens in a causal stack.")
         _print_entry("", variant.citation)
     typer.echo("\nInits, for --init:")
     for name, preset in PRESETS.items():

@@ -27,6 +27,15 @@ def usual_heads(width: int) -> int:
     return math.gcd(width, _FEWEST_HEADS)
 
 
+def leak_notes(names: Sequence[str], config: Config) -> list[str]:
+    return [
+        f"{name} leaks future tokens in a causal stack, because its statistics run over time. Its "
+        "loss is not a fair one."
+        for name in names
+        if find_variant(name).leaks and config.has_decoder
+    ]
+
+
 def compare_variants(
     names: Sequence[str],
     config: Config,
@@ -64,11 +73,7 @@ def compare_variants(
         info.name, info.seed, info.weights = variant.name, seed, "initial"
         info.model = f"{config}; {variant.summary} ({variant.citation})"
         info.data = f"{data}; {recipe}" if recipe else data
-        if variant.leaks and config.has_decoder:
-            info.notes.append(
-                f"{variant.name} leaks future tokens in a causal stack: its statistics run over "
-                "time. Its training loss cannot be compared with the others'."
-            )
+        info.notes += leak_notes([variant.name], config)
     return runs
 
 
