@@ -45,7 +45,8 @@ _SIZES = {
     8: "rotary_dim qk_rope_head_dim qk_nope_head_dim",
     2: "num_experts_per_tok moe_topk moe_k top_k_experts",
     1: "n_group topk_group first_k_dense_replace",
-    0: "layerdrop encoder_layerdrop decoder_layerdrop num_kv_shared_layers num_nextn_predict_layers",
+    0: "layerdrop encoder_layerdrop decoder_layerdrop num_kv_shared_layers "
+    "num_nextn_predict_layers",
     VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size "
     "vocab_size_per_layer_input",
 }

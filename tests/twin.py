@@ -65,7 +65,7 @@ def assert_matches(run, step, expected, rel=2e-4, metrics=None):
     for metric in metrics or {metric for metric, _ in expected}:
         wanted = {site: value for (name, site), value in expected.items() if name == metric}
         # A key bias has a gradient of exactly zero, which float32 gives as noise.
-        noise = rel * 1e-2 * max(wanted.values())
+        noise = rel * 1e-2 * max(map(abs, wanted.values()))
         found = run.table(metric).at(step)
         assert found == pytest.approx(wanted, rel=rel, abs=noise), f"{metric} at step {step}"
 

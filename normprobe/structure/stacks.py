@@ -173,7 +173,11 @@ def _blocks(stack: str, members: list[Part]) -> list[Block]:
 
 def _zipped_lists(part: Part) -> Candidate | None:
     """XLM's way: a list of attentions, one of FFNs and some of norms, all of one length."""
-    lists = [child for child in part.children.values() if _is_list(child) and child.children]
+    lists = [
+        child
+        for child in part.children.values()
+        if _is_list(child) and len({member.signature for member in child.children.values()}) == 1
+    ]
     for attention in lists:
         depth = len(attention.children)
         peers = [other for other in lists if len(other.children) == depth]

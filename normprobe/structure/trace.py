@@ -208,7 +208,7 @@ class Trace:
 def _memory(tensor: Tensor) -> Tensor:
     """The plain tensor that owns the values, inside any DTensor or pending collective."""
     for wrapped in ("_local_tensor", "elem"):
-        tensor = vars(tensor).get(wrapped, tensor)
+        tensor = getattr(tensor, wrapped, tensor)
     return tensor if tensor._base is None else tensor._base
 
 
