@@ -60,7 +60,8 @@ class SimpleNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         mean = x.mean(-1, keepdim=True)
-        std = torch.linalg.vector_norm(x - mean, dim=-1, keepdim=True) / math.sqrt(x.shape[-1] - 1)
+        length: Tensor = torch.linalg.vector_norm(x - mean, dim=-1, keepdim=True)
+        std = length / math.sqrt(x.shape[-1] - 1)
         mean = mean.detach() if self.detach_mean else mean
         std = std.detach() if self.detach_std else std
         return (x - mean) / (std + EPS)

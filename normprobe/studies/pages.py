@@ -9,6 +9,7 @@ import numpy as np
 from normprobe.report.chart import Chart
 from normprobe.report.document import Bullets, Card, Cell, Facts, Grid, Page, Part, Section, Tone
 from normprobe.report.theme import count, number
+from normprobe.studies.panels import coloured
 from normprobe.studies.verdict import Check, Result, Verdict
 
 CRITERIA_HEADER = ("criterion", "needed", "median", "range over seeds", "seeds that meet it", "")
@@ -30,7 +31,7 @@ def charts_of(result: Result) -> list[Chart]:
         return []
     spread = f"Median and range of {count(result.seeds, 'seed')}."
     with np.errstate(all="ignore"):
-        charts = result.study.charts(result.data)
+        charts = coloured(result.study.charts(result.data))
     return [replace(chart, caption=f"{chart.caption} {spread}".strip()) for chart in charts]
 
 

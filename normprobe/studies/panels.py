@@ -1,23 +1,25 @@
 """Chart panels that show a reading's median and range over seeds."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from normprobe.report import theme
-from normprobe.report.chart import Axis, Line, Lines, Mark
+from normprobe.report.chart import Axis, Chart, Heatmap, Line, Lines, Mark
 from normprobe.studies.readings import VANISHING
 from normprobe.studies.study import Data, Floats
 
 BLOCK = Axis("block", "count")
 STEP = Axis("step", "count")
 DEPTH = Axis("blocks in the stack", "log")
-GRADIENT = Axis("gradient norm of the second FFN matrix", "log")
+GRADIENT = Axis("gradient norm, second FFN matrix", "log")
 RATIO = Axis("gradient, first block / last block", "log")
 STREAM = Axis("stream RMS", "log")
 GAIN = Axis("nats gained over token frequencies", include=[0])
 VANISHING_MARK = Mark("vanishing", y=VANISHING)
+_BASELINES = ("Post-LN", "Pre-LN")
 
 
 def pick(data: Data, name: str, arms: Sequence[str] = ()) -> dict[str, Floats]:
@@ -25,8 +27,30 @@ def pick(data: Data, name: str, arms: Sequence[str] = ()) -> dict[str, Floats]:
     return {arm: data[arm][name] for arm in arms or data if name in data[arm]}
 
 
-def band(label: str, x: ArrayLike, values: Floats, pen: theme.Pen | None = None) -> Line:
-    return Line(label, x, np.median(values, 0), pen, values.min(0), values.max(0))
+def coloured(charts: Sequence[Chart]) -> list[Chart]:
+    """A label keeps its colour through a study, and the two baselines through all studies."""
+    labels = [line.label for chart in charts for panel in chart.panels for line in _lines(panel)]
+    baselines = _BASELINES if set(labels) & set(_BASELINES) else ()
+    order = list(dict.fromkeys([*baselines, *labels]))
+
+    def painted(panel: Lines | Heatmap) -> Lines | Heatmap:
+        if isinstance(panel, Heatmap):
+            return panel
+        lines = [
+            line if line.pen else replace(line, pen=theme.series(order.index(line.label)))
+            for line in panel.lines
+        ]
+        return replace(panel, lines=lines)
+
+    return [replace(chart, panels=[painted(panel) for panel in chart.panels]) for chart in charts]
+
+
+def _lines(panel: Lines | Heatmap) -> list[Line]:
+    return [line for line in panel.lines if line.pen is None] if isinstance(panel, Lines) else []
+
+
+def band(label: str, x: ArrayLike, values: Floats) -> Line:
+    return Line(label, x, np.median(values, 0), None, values.min(0), values.max(0))
 
 
 def guide(label: str, x: ArrayLike, y: ArrayLike) -> Line:

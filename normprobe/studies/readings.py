@@ -64,12 +64,13 @@ def damage(trial: Trial, model: Transformer, removals: list[Collection[int]]) ->
             for index in removed:
                 hooks.enter_context(blocks[index].register_forward_hook(lambda _, x, y: x[0]))
             gains.append(trial.gain(model))
-    return intact - np.array(gains)
+    return np.array([intact - gain for gain in gains])
 
 
 def angles(run: Run) -> Floats:
     """How far each block turns the stream, in degrees."""
-    return np.degrees(np.arccos(by_block(run, "block_cosine").clip(-1, 1)))
+    degrees: Floats = np.degrees(np.arccos(by_block(run, "block_cosine").clip(-1, 1)))
+    return degrees
 
 
 def first_over_last(values: Floats) -> Floats:

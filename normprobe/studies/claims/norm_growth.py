@@ -27,7 +27,7 @@ def _saturation(model: Transformer, batch: Batch) -> float:
     model = deepcopy(model).double()
     before = model.features(*batch.inputs)
     for parameter in model.parameters():
-        parameter *= 1000
+        parameter.mul_(1000)
     return float(torch.cosine_similarity(before, model.features(*batch.inputs), dim=-1).mean())
 
 
