@@ -1,0 +1,163 @@
+"""Charts along the depth of each stack, with a step picker."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from normprobe.record import METRICS
+from normprobe.report import profiles, theme
+from normprobe.report.chart import Axis, Chart, Lines
+from normprobe.report.profiles import Profile
+from normprobe.report.subject import BLOCK, Group, Steps, Subject
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """A panel whose steps are yet to be picked."""
+
+    title: str
+    x: Axis
+    y: Axis
+    steps: Steps
+    points: int
+    read: Callable[[Sequence[int]], list[Profile]]
+
+
+def gradient(subject: Subject) -> Chart | None:
+    pooled = {group.title for group in subject.groups("grad_norm") if group.stack}
+    panels = [
+        *_of_groups(subject, "grad_norm"),
+        # Blocks that share their weights have no gradient of their own, but their stream has.
+        *(p for p in _of_groups(subject, "act_grad_norm") if p.title not in pooled),
+    ]
+    title = "Gradient by depth" if subject.stacks else "Gradient by parameter"
+    caption = (
+        "The norm of each block's gradient, before clipping. Block 0 is nearest the input. On "
+        "this log axis, a straight slope is exponential growth or decay."
+    )
+    return _chart(subject, "gradient-by-depth", title, panels, caption if pooled else "")
+
+
+def activations(subject: Subject) -> Chart | None:
+    metrics = ("act_rms", "act_max", "act_median")
+
+    def read(group: Group, steps: Sequence[int]) -> list[Profile]:
+        labels = ("RMS", "largest", "median")
+        return [
+            replace(profiles.of_group(subject.run, metric, group, steps, label), pen=pen)
+            for metric, label, pen in zip(metrics, labels, map(theme.series, range(3)), strict=True)
+        ]
+
+    panels = [
+        replace(panel, y=Axis("activation", "log"), read=partial(read, group))
+        for panel, group in zip(
+            _of_groups(subject, "act_rms"), subject.groups("act_rms"), strict=True
+        )
+    ]
+    caption = "The residual stream as it leaves each block, in absolute value."
+    return _chart(subject, "activation-by-depth", "Activation scale by depth", panels, caption)
+
+
+def inside_blocks(subject: Subject) -> Chart | None:
+    panels = [
+        *_of_roles(subject, "grad_norm", "grad_rms"),
+        *_of_modules(subject, "branch_ratio"),
+        *_of_groups(subject, "act_grad_norm"),
+    ]
+    caption = (
+        "The gradient of each kind of weight; how large each branch is beside the stream that "
+        "leaves its block; and the gradient of that stream."
+    )
+    return _chart(subject, "inside-the-blocks", "Inside the blocks", panels, caption, ghost=False)
+
+
+def weights(subject: Subject) -> Chart | None:
+    panels = [*_of_roles(subject, "param_norm", "param_rms")]
+    panels += [*_of_groups(subject, "adapter_norm")]
+    if not panels or subject.loose.sites:
+        panels += _of_groups(subject, "param_rms", [subject.loose])
+    caption = "The root mean square of the weights, so that tensors of any size compare."
+    return _chart(subject, "weight-scale", "Weight scale", panels, caption, ghost=False)
+
+
+def detail(subject: Subject) -> Iterator[Chart | None]:
+    for name, title, metrics in (
+        ("attention", "Attention", ("attn_logit_max", "attn_entropy")),
+        ("stream", "The stream", ("block_cosine", "token_similarity", "act_kurtosis")),
+        ("norms", "Around each norm", ("norm_in_rms", "norm_in_grad_norm", "norm_out_grad_norm")),
+    ):
+        find = _of_groups if name == "stream" else _of_modules
+        by_metric = {metric: list(find(subject, metric)) for metric in metrics}
+        caption = " ".join(
+            f"{_sentence(METRICS[metric].label)}: {METRICS[metric].formula}."
+            for metric, panels in by_metric.items()
+            if panels
+        )
+        panels = [panel for found in by_metric.values() for panel in found]
+        yield _chart(subject, f"detail-{name}", title, panels, caption, ghost=name == "stream")
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _of_groups(
+    subject: Subject, metric: str, groups: Sequence[Group] | None = None
+) -> Iterator[_Panel]:
+    def read(group: Group, steps: Sequence[int]) -> list[Profile]:
+        return [replace(profiles.of_group(subject.run, metric, group, steps), pen=theme.SINGLE)]
+
+    for group in subject.groups(metric) if groups is None else groups:
+        steps, y = subject.steps_of(metric, group.sites), subject.axis(metric)
+        if len(steps):
+            yield _Panel(group.title, group.axis, y, steps, len(group.sites), partial(read, group))
+
+
+def _of_modules(subject: Subject, metric: str) -> Iterator[_Panel]:
+    for stack in subject.stacks:
+        read = partial(profiles.of_modules, subject.run, metric, stack)
+        if found := read([]):
+            steps = subject.steps_of(metric, found[0].table.sites)
+            points = sum(len(profile.places) for profile in found)
+            yield _Panel(stack.name, BLOCK, subject.axis(metric), steps, points, read)
+
+
+def _of_roles(subject: Subject, norm: str, rms: str) -> Iterator[_Panel]:
+    for stack in subject.stacks:
+        read = partial(profiles.of_roles, subject.run, norm, stack)
+        steps = subject.steps_of(norm, stack.blocks)
+        if len(steps) and (found := read([])):
+            points = len(found) * len(stack.blocks)
+            yield _Panel(stack.name, BLOCK, subject.axis(rms), steps, points, read)
+
+
+def _chart(
+    subject: Subject,
+    name: str,
+    title: str,
+    panels: Sequence[_Panel],
+    caption: str,
+    *,
+    ghost: bool = True,
+) -> Chart | None:
+    """With `ghost`, a panel of one line keeps the first step in view beside the picked one."""
+    panels = [panel for panel in panels if len(panel.steps)]
+    if not panels:
+        return None
+    # Panels of different tiers meet at the steps of the sparsest.
+    available = min((panel.steps for panel in panels), key=len)
+    shown = int(subject.sound(available)[-1])
+    wanted = [shown, *(finding.step for finding in subject.findings)]
+    steps = profiles.picker_steps(available, wanted, sum(panel.points for panel in panels))
+    drawn = []
+    for panel in panels:
+        found = [profile for profile in panel.read(steps) if not profile.table.empty]
+        follows = ghost and len(found) == 1 and len(steps) > 1
+        frames = [
+            [profile.line(step, f"step {step:,}" if follows else "") for profile in found]
+            for step in steps
+        ]
+        first = [p.line(steps[0], f"at the start (step {steps[0]:,})", theme.FAINT) for p in found]
+        lines = [*(first if follows else []), *frames[steps.index(shown)]]
+        drawn.append(Lines(panel.title, lines, panel.x, panel.y, frames=frames))
+    return Chart(name, title, drawn, caption, steps=steps, step=shown)

@@ -1,0 +1,252 @@
+"""Lays a chart out. All positions are fractions of a panel, from its lower left corner."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from matplotlib.colors import to_rgba
+from numpy.typing import NDArray
+
+from normprobe.report import theme
+from normprobe.report.chart import Axis, Chart, Heatmap, Line, Lines, Mark
+from normprobe.report.scale import Floats, Scale, Tick, floats
+from normprobe.report.theme import Pen
+from normprobe.report.thinning import bin_starts, extremes, pooled
+
+# What one chart may hold. These bound the size of the page, however long the run.
+_CHART_POINTS, _LINE_POINTS = 8_000, (24, 600)
+_CHART_CELLS, _HEATMAP_COLUMNS = 14_000, (24, 300)
+_RASTER_WIDTH = 900
+_MOST_DOTS = 40
+_MOST_NAMES_ACROSS = 32
+_MOST_WRITTEN_CELLS = 64
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A line as drawn. `y` is NaN where the line breaks."""
+
+    line: Line
+    pen: Pen
+    x: Floats
+    y: Floats
+    #: The values at the points that were kept.
+    at: Floats
+    values: Floats
+    band: tuple[Floats, Floats] | None
+
+    @property
+    def width(self) -> float:
+        return 1.1 if self.line.style == "thin" else 1.4 if len(self.x) > 150 else 2.0
+
+    @property
+    def dash(self) -> tuple[float, ...]:
+        return self.pen.dashed.dash if self.line.style == "guide" else self.pen.dash
+
+    @property
+    def dots(self) -> NDArray[np.bool_]:
+        """Every point of a short line, and of any line the points that join no other."""
+        drawn = np.isfinite(self.y)
+        if self.line.style == "dots" or (self.line.style == "line" and len(drawn) <= _MOST_DOTS):
+            return drawn
+        return drawn & ~np.r_[False, drawn[:-1]] & ~np.r_[drawn[1:], False]
+
+    @property
+    def nonfinite(self) -> Floats:
+        """Where the value is NaN or inf."""
+        return self.x[~np.isfinite(self.values)]
+
+    @property
+    def floored(self) -> Floats:
+        """Where the value is 0 or less, for which a log axis has no place."""
+        return self.x[np.isfinite(self.values) & np.isnan(self.y)]
+
+
+@dataclass(frozen=True)
+class Raster:
+    """A heatmap as drawn. Column i covers `spans[i]` of the data, and ends at `edges[i]`."""
+
+    colour: Scale
+    pixels: NDArray[np.uint8]
+    edges: Floats
+    spans: list[tuple[float, float]]
+    values: Floats
+    present: NDArray[np.bool_]
+    #: (x, y, text, colour) for a heatmap small enough to hold its numbers.
+    written: list[tuple[float, float, str, str]]
+
+    @property
+    def has_nonfinite(self) -> bool:
+        return bool((self.present & ~np.isfinite(self.values)).any())
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A mark as drawn. Its label starts at (x, y), moved right and up by so many pixels."""
+
+    label: str
+    x: float | None
+    y: float | None
+    alarm: bool
+    label_at: tuple[float, float, float, float]
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    x: Scale
+    y: Scale
+    marks: list[Pin]
+    traces: list[Trace] = field(default_factory=list)
+    frames: list[list[Trace]] = field(default_factory=list)
+    raster: Raster | None = None
+
+    @property
+    def x_ticks(self) -> list[Tick]:
+        return self.x.ticks(_MOST_NAMES_ACROSS)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    chart: Chart
+    plots: list[Plot]
+
+    @property
+    def legend(self) -> list[Trace]:
+        traces = [trace for plot in self.plots for trace in plot.traces]
+        listed = {t.line.label: t for t in traces if t.line.in_legend and t.line.label}
+        return list(listed.values())
+
+    @property
+    def key(self) -> str:
+        """What the signs for values off the scale mean, if the chart has any."""
+        traces = [trace for plot in self.plots for trace in plot.traces]
+        signs = {
+            "× along the top: NaN or inf.": any(len(t.nonfinite) for t in traces),
+            "▾ along the bottom: 0 or less.": any(len(t.floored) for t in traces),
+            "Red cells: NaN or inf.": any(p.raster and p.raster.has_nonfinite for p in self.plots),
+        }
+        return " ".join(sign for sign, used in signs.items() if used)
+
+    @property
+    def columns(self) -> int:
+        count = len(self.plots)
+        return count if count <= 3 else 2 if count == 4 else 3
+
+
+def draw(chart: Chart) -> Drawing:
+    lines = [line for panel in chart.panels if isinstance(panel, Lines) for line in panel.lines]
+    labels = dict.fromkeys(line.label for line in lines if line.pen is None)
+    pens = {label: theme.series(index) for index, label in enumerate(labels)}
+    points = int(np.clip(_CHART_POINTS // max(len(lines), 1), *_LINE_POINTS))
+    rows = sum(np.shape(p.values)[1] for p in chart.panels if isinstance(p, Heatmap))
+    columns = int(np.clip(_CHART_CELLS // max(rows, 1), *_HEATMAP_COLUMNS))
+    plots = [
+        _line_plot(panel, scale, pens, points)
+        if isinstance(panel, Lines)
+        else _heat_plot(panel, scale, columns)
+        for panel, scale in zip(chart.panels, _value_scales(chart), strict=True)
+    ]
+    return Drawing(chart, plots)
+
+
+def _value_scales(chart: Chart) -> list[Scale]:
+    """Each panel's y scale, or its colour scale."""
+    ranges: dict[object, list[Floats]] = defaultdict(list)
+    groups: list[tuple[object, Axis, float]] = []
+    for index, panel in enumerate(chart.panels):
+        axis, pad = (panel.y, 0.07) if isinstance(panel, Lines) else (panel.colour, 0.0)
+        group = (axis.label, axis.scale, pad) if chart.shared else index
+        groups.append((group, axis, pad))
+        if isinstance(panel, Heatmap):
+            ranges[group].append(_ends(floats(panel.values)))
+            continue
+        for line in [*panel.lines, *(line for frame in panel.frames for line in frame)]:
+            parts = [part for part in (line.y, line.low, line.high) if part is not None]
+            ranges[group] += [_ends(floats(part)) for part in parts]
+        ranges[group].append(floats([mark.y for mark in panel.marks if mark.y is not None]))
+    return [Scale.fit(axis, ranges[group], pad) for group, axis, pad in groups]
+
+
+def _ends(values: Floats) -> Floats:
+    """The least, the least positive and the greatest finite value, which settle any scale."""
+    finite = np.isfinite(values)
+    least = [values.min(where=where, initial=np.inf) for where in (finite, values > 0)]
+    return np.array([*least, values.max(where=finite, initial=-np.inf)])
+
+
+def _line_plot(panel: Lines, y: Scale, pens: dict[str, Pen], points: int) -> Plot:
+    every = [*panel.lines, *(line for frame in panel.frames for line in frame)]
+    marked = [mark.x for mark in panel.marks if mark.x is not None]
+    x = Scale.fit(panel.x, [marked, *(_ends(floats(line.x)) for line in every)], pad=0.025)
+
+    def trace(line: Line, shift: float = 0.0) -> Trace:
+        at, values = floats(line.x), floats(line.y)
+        # A depth profile is never thinned: each block is worth seeing.
+        kept = extremes(x(at), values, points if len(at) > 128 else len(at))
+        heights = y(values[kept])
+        band = None
+        if line.low is not None and line.high is not None:
+            band = y(floats(line.low)[kept]).clip(0, 1), y(floats(line.high)[kept]).clip(0, 1)
+        heights[~np.isfinite(heights)] = np.nan
+        pen = line.pen or pens[line.label]
+        return Trace(line, pen, x(at[kept]) + shift, heights, at[kept], values[kept], band)
+
+    # Dots of one category stand side by side, so that none hides another.
+    apart = bool(panel.x.names) and all(line.style == "dots" for line in panel.lines)
+    gap = min(0.6 / max(len(panel.lines), 1), 0.16) / len(panel.x.names) if apart else 0.0
+    middle = (len(panel.lines) - 1) / 2
+    traces = [trace(line, (index - middle) * gap) for index, line in enumerate(panel.lines)]
+    frames = [[trace(line) for line in frame] for frame in panel.frames if len(panel.frames) > 1]
+    return Plot(panel.title, x, y, _placed(panel.marks, x, y), traces, frames)
+
+
+def _heat_plot(panel: Heatmap, colour: Scale, most_columns: int) -> Plot:
+    at, values = floats(panel.columns), floats(panel.values)
+    present = np.ones(values.shape, bool) if panel.present is None else np.asarray(panel.present)
+    x, y = Scale.fit(panel.x, [at]), Scale.cells(panel.y, values.shape[1])
+    if not panel.x.names and 1 < len(at) <= most_columns:
+        # The first and the last column are as wide as their neighbours.
+        span, gaps = x.high - x.low, np.diff(x(at))
+        x = replace(x, low=x.low - span * gaps[0] / 2, high=x.high + span * gaps[-1] / 2)
+    starts = bin_starts(x(at), most_columns)
+    stops = np.r_[starts[1:], len(at)] - 1
+    values, present = pooled(values, present, starts, largest=panel.keep == "largest")
+    edges = np.r_[(x(at[stops[:-1]]) + x(at[starts[1:]])) / 2, 1.0]
+
+    shade = np.nan_to_num(colour(values), nan=0.0).clip(0, 1)
+    cells = theme.HEAT(shade)
+    cells[~np.isfinite(values)] = to_rgba(theme.NONFINITE)
+    cells[~present] = 0
+    across = np.searchsorted(edges, (np.arange(_RASTER_WIDTH) + 0.5) / _RASTER_WIDTH)
+    pixels = (cells[across].transpose(1, 0, 2)[::-1] * 255).round().astype(np.uint8)
+    written = []
+    if panel.x.names and values.size <= _MOST_WRITTEN_CELLS:
+        for i, j in np.argwhere(present):
+            ink = "#10141c" if shade[i, j] > 0.6 or not np.isfinite(values[i, j]) else "#ffffff"
+            written.append((float(x(at[i])), float(y(j)), theme.number(values[i, j]), ink))
+    spans = list(zip(at[starts].tolist(), at[stops].tolist(), strict=True))
+    raster = Raster(colour, pixels, edges, spans, values, present, written)
+    return Plot(panel.title, x, y, _placed(panel.marks, x, y), raster=raster)
+
+
+def _placed(marks: Sequence[Mark], x: Scale, y: Scale) -> list[Pin]:
+    def place(scale: Scale, value: float | None) -> float | None:
+        fraction = np.nan if value is None else float(scale(value))
+        return float(np.clip(fraction, 0, 1)) if np.isfinite(fraction) else None
+
+    pins: list[Pin] = []
+    for mark in marks:
+        across, up = place(x, mark.x), place(y, mark.y)
+        side = -1 if across is None or across > 0.55 else 1
+        if across is not None and up is not None:
+            label_at = across, up, 13 * side, -13 if up > 0.8 else 13
+        elif across is not None:
+            label_at = across, 1.0, 6 * side, -16 - 15 * sum(pin.y is None for pin in pins)
+        elif up is not None:
+            label_at = 1.0, up, -4, -10 if up > 0.9 else 10
+        else:
+            continue
+        pins.append(Pin(mark.label, across, up, mark.alarm, label_at))
+    return pins
