@@ -5,21 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 import peft
-from transformers.models.auto import modeling_auto
 
 from normprobe.checkpoints.adapters import ADAPTER_PREFIX
 from normprobe.checkpoints.checkpoint import Checkpoint
 from normprobe.checkpoints.models.pretrained import building
 from normprobe.checkpoints.models.subject import Builder, CannotRunError, Loaded, Task, mismatch
+from normprobe.checkpoints.models.tasks import listed_classes
 from normprobe.checkpoints.stored import whole
 
 _HEADS = {
-    "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM",
-    "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM",
-    "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION",
-    "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION",
-    "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING",
-    "FEATURE_EXTRACTION": "MODEL",
+    "CAUSAL_LM": "CAUSAL_LM",
+    "SEQ_2_SEQ_LM": "SEQ_TO_SEQ_CAUSAL_LM",
+    "SEQ_CLS": "SEQUENCE_CLASSIFICATION",
+    "TOKEN_CLS": "TOKEN_CLASSIFICATION",
+    "QUESTION_ANS": "QUESTION_ANSWERING",
+    "FEATURE_EXTRACTION": None,
 }
 _LAST_LAYER = re.compile(r"(classifier(\.out_proj)?|score)\.weight")
 
@@ -27,9 +27,8 @@ _LAST_LAYER = re.compile(r"(classifier(\.out_proj)?|score)\.weight")
 def with_trained_head(base: Checkpoint, adapter: Checkpoint) -> Checkpoint:
     """The base as the adapter was trained on it: the task's class, and the head that it saved."""
     config = dict(base.config)
-    if table := _HEADS.get(adapter.adapter.get("task_type") or ""):
-        listed = getattr(modeling_auto, f"{table}_MAPPING_NAMES").get(config.get("model_type"))
-        config |= {"architectures": [listed]} if isinstance(listed, str) else {}
+    if (task := adapter.adapter.get("task_type")) in _HEADS:
+        config["architectures"] = listed_classes(_HEADS[task], config.get("model_type", ""))
     elif saved := (adapter.adapter.get("auto_mapping") or {}).get("base_model_class"):
         config["architectures"] = [saved]
     heads = adapter.adapter.get("modules_to_save") or []

@@ -14,23 +14,24 @@ import torch
 import transformers
 from torch import nn
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.models.auto import modeling_auto
 
 from normprobe.checkpoints import hub
 from normprobe.checkpoints.checkpoint import Checkpoint, files_in, is_buffer, read_json
 from normprobe.checkpoints.models.inputs import Materials
 from normprobe.checkpoints.models.subject import CannotRunError, Loaded, Task, cause_of, mismatch
-from normprobe.checkpoints.models.tasks import choose_task, reads_text
+from normprobe.checkpoints.models.tasks import choose_task, listed_classes, reads_text
 from normprobe.checkpoints.stored import whole
 from normprobe.errors import NormProbeError
 
 # For a config that names no class, in order of preference.
 _HEADS = (
     *("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"),
-    *("IMAGE_CLASSIFICATION", "CTC"),
+    *("IMAGE_CLASSIFICATION", "CTC", None),
 )
 _REMOTE_HEADS = ("AutoModelForCausalLM", "AutoModelForMaskedLM", "AutoModelForSeq2SeqLM")
 _TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"}
+# The reader has already applied the scales, and an implementation may name code on the hub.
+_DROPPED = re.compile(r"quantization_config|_?(attn|experts)_implementation.*")
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
 
 
@@ -99,10 +100,7 @@ class Pretrained:
             return choose_task(model, materials)
 
     def _read_config(self) -> Any:
-        settings = dict(self._origin.config)
-        # The reader has already applied the scales. An implementation may name code on the hub.
-        for key in [k for k in settings if "implementation" in k or k == "quantization_config"]:
-            del settings[key]
+        settings = _cleaned(self._origin.config)
         if "AutoConfig" in self._remote:
             return self._remote_class("AutoConfig").from_dict(settings)
         return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
@@ -110,18 +108,13 @@ class Pretrained:
     def _model_classes(self) -> list[Any]:
         """The class that saved the weights or, where the config does not say, likely ones."""
         saved = self._origin.config.get("architectures") or []
-        if remote := [key for key in self._remote if key.startswith("AutoModel")]:
-            named = [key for key in remote if self._remote[key].rpartition(".")[2] in saved]
-            return [
-                self._remote_class([*named, *(k for k in _REMOTE_HEADS if k in remote), *remote][0])
-            ]
-        names = [name for name in saved if hasattr(transformers, name)][:1]
-        if not names:
-            tables = [f"MODEL_FOR_{head}_MAPPING_NAMES" for head in _HEADS] + [
-                "MODEL_MAPPING_NAMES"
-            ]
-            listed = (getattr(modeling_auto, t).get(self._config.model_type) for t in tables)
-            names = [name if isinstance(name, str) else name[0] for name in listed if name]
+        if offered := [key for key in self._remote if key.startswith("AutoModel")]:
+            named = [key for key in offered if self._remote[key].rpartition(".")[2] in saved]
+            usual = [key for key in _REMOTE_HEADS if key in offered]
+            return [self._remote_class((named or usual or offered)[0])]
+        names = [name for name in saved if hasattr(transformers, name)][:1] or [
+            name for head in _HEADS for name in listed_classes(head, self._config.model_type)[:1]
+        ]
         classes = [getattr(transformers, name) for name in dict.fromkeys(names)]
         if not classes or not issubclass(classes[0], transformers.PreTrainedModel):
             raise CannotRunError(f"transformers has no model class for {self._origin.name}")
@@ -166,6 +159,17 @@ class Pretrained:
             hub.fetch_file(*origin.hub, name) if origin.hub else files_in(origin.folder).get(name)
         )
         return read_json(path)
+
+
+def _cleaned(setting: Any) -> Any:
+    """config.json as a config class takes it."""
+    if isinstance(setting, list):
+        return [_cleaned(item) for item in setting]
+    if not isinstance(setting, dict):
+        return setting
+    if setting.keys() == {"__float__"}:
+        return float(setting["__float__"])
+    return {k: _cleaned(value) for k, value in setting.items() if not _DROPPED.fullmatch(str(k))}
 
 
 def load_tokenizer(source: str, revision: str | None, trust_remote_code: bool) -> Any:

@@ -21,6 +21,13 @@ def reads_text(model: Any) -> bool:
     return bool({"input_ids", "decoder_input_ids"} & _arguments(model)) or _is(model, "CTC")
 
 
+def listed_classes(head: str | None, model_type: str) -> list[str]:
+    """What `AutoModelFor<head>` builds for this type of model, or `AutoModel` for None."""
+    table = f"MODEL_FOR_{head}_MAPPING_NAMES" if head else "MODEL_MAPPING_NAMES"
+    listed = getattr(modeling_auto, table).get(model_type, ())
+    return [listed] if isinstance(listed, str) else list(listed)
+
+
 def choose_task(model: Any, materials: Materials) -> Task:
     return _Chooser(model, materials).task()
 
@@ -61,7 +68,7 @@ class _Chooser:
     def _is_causal(self) -> bool:
         if _is(self.model, "MASKED_LM"):
             return False
-        masked = self.config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        masked = listed_classes("MASKED_LM", self.config.model_type)
         return not masked or bool(getattr(self.config, "is_decoder", False))
 
     def _sequence_to_sequence(self) -> Task:
@@ -79,7 +86,7 @@ class _Chooser:
         return self._token_task(name, targets)
 
     def _without_head(self) -> Task:
-        causal = self.config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        causal = listed_classes("CAUSAL_LM", self.config.model_type)
         tied = getattr(self.config, "tie_word_embeddings", False)
         if causal and tied and self._is_causal() and not self.config.is_encoder_decoder:
             ids = self.batch["input_ids"] = self._tokens(ROWS, LENGTH)
@@ -239,12 +246,9 @@ def _arguments(model: Any) -> set[str]:
 
 
 def _is(model: Any, head: str) -> bool:
-    """Whether transformers lists the class among its `AutoModelFor<head>`."""
-    listed = getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES").get(model.config.model_type)
-    names = [listed] if isinstance(listed, str) else listed or []
-    return type(model).__name__ in names or type(model).__name__.upper().endswith(
-        "FOR" + head.replace("_", "")
-    )
+    name = type(model).__name__
+    by_name = name.upper().endswith("FOR" + head.replace("_", ""))
+    return by_name or name in listed_classes(head, model.config.model_type)
 
 
 def _predicts_tokens(model: Any) -> bool:
