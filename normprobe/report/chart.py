@@ -25,6 +25,8 @@ class Axis:
     names: Sequence[str] = ()
     #: Values that the axis must reach, whatever the data.
     include: Sequence[float] = ()
+    #: A log axis spans at least this factor, so that a slight change does not look steep.
+    least_span: float = 1.02
 
 
 @dataclass(frozen=True)
@@ -98,3 +100,5 @@ class Chart:
     #: The positions of the step picker, and the one that is drawn.
     steps: Sequence[int] = ()
     step: int | None = None
+    #: For panels that show different things: each has a legend of its own.
+    legend_per_panel: bool = False

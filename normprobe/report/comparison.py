@@ -82,7 +82,9 @@ class Comparison:
             columns[f"gradient, first / last block{which}"] = [
                 summary.gradient_ratio(s, stacks[s]) if s in stacks else "" for s in self.subjects
             ]
-        columns["parts from the first"] = [self._parting_place(s) for s in self.subjects]
+        columns[f"parts from {self.subjects[0].name} at"] = [
+            self._parting_place(s) for s in self.subjects
+        ]
         columns = {title: cells for title, cells in columns.items() if set(cells) - {None, ""}}
         return Grid(list(columns), list(zip(*columns.values(), strict=True)))
 

@@ -54,11 +54,16 @@ def by_depth(subjects: Sequence[Subject], name: str, title: str, *metrics: str) 
         points = sum(len(stack.blocks) for _, pairing in wanted for _, stack in pairing)
         shown = dict.fromkeys(own, int(common[-1]))
         steps = profiles.picker_steps(reduce(np.union1d, own.values()), common[-1:], points)
-        caption = "Drawn at the last step at which every run is finite." * (len(steps) > 1)
+        caption = "It opens at the last step that every run reached without a NaN." * (
+            len(steps) > 1
+        )
     else:
         shown = {subject: int(subject.sound(steps)[-1]) for subject, steps in own.items()}
         steps, caption = [], "The runs share no step, so each is drawn at its own last."
-    panels = [_panel(metric, pairing, shown, steps) for metric, pairing in wanted]
+    panels = [depth_panel(metric, pairing, shown, steps) for metric, pairing in wanted]
+    if len(metrics) > 1:
+        stacks = len(paired_stacks(subjects)) > 1
+        panels = [replace(p, title=f"{p.title}: " * stacks + p.y.label) for p in panels]
     step = int(common[-1]) if steps else None
     return Chart(name, title, panels, caption, steps=steps, step=step)
 
@@ -72,7 +77,9 @@ def _profile(
     return next(iter(profiles.of_modules(subject.run, metric, stack, steps)), None)
 
 
-def _panel(metric: str, pairing: Pairing, shown: dict[Subject, int], steps: list[int]) -> Lines:
+def depth_panel(
+    metric: str, pairing: Pairing, shown: dict[Subject, int], steps: list[int]
+) -> Lines:
     relative = len({len(stack.blocks) for _, stack in pairing}) > 1
     drawn = []
     for subject, stack in pairing:

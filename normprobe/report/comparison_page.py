@@ -1,6 +1,7 @@
-"""The page of several runs: the table first, then where they part, then the curves."""
+"""The page of several runs: the table, the findings, where the runs part, and the curves."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from normprobe.diagnosis import Divergence
 from normprobe.record import MODEL
@@ -8,8 +9,8 @@ from normprobe.report import about, comparison_charts, finding_cards, time_chart
 from normprobe.report.chart import Chart, Line, Lines, Mark
 from normprobe.report.comparison import Comparison
 from normprobe.report.document import Bullets, Card, Folded, Page, Part, Section
-from normprobe.report.subject import Subject
-from normprobe.report.theme import count
+from normprobe.report.subject import BLOCK, Subject
+from normprobe.report.theme import capitalized, count
 
 #: Up to this many runs, findings and partings stand open and have their figures.
 _FEW_RUNS = 4
@@ -23,13 +24,14 @@ def comparison_page(comparison: Comparison) -> Page:
     caveats = _caveats(subjects)
     return Page(
         title=" vs ".join(s.name for s in subjects) if few else f"{len(subjects)} runs compared",
-        subtitle=f"Compared with {subjects[0].name}",
+        subtitle=f"{len(subjects)} runs, with {subjects[0].name} as the baseline",
         headline=comparison.verdict,
         tone=tone,
         badge=badge,
         sections=[
-            Section("Runs", [comparison.table(), *_partings(comparison, few)]),
+            Section("Runs", [comparison.table()]),
             Section("Findings", _findings(subjects, few)),
+            Section("Where they part", _partings(comparison, few)),
             Section("Keep in mind", [Bullets(caveats)] if caveats else []),
             Section.of(
                 "By depth",
@@ -58,7 +60,7 @@ def _partings(comparison: Comparison, few: bool) -> list[Part]:
     cards: list[Part] = [
         Card(
             "plain",
-            "parting",
+            f"step {parting.step:,}",
             f"{baseline.name} and {other.name}",
             parting.message,
             chart=_parting_chart(baseline, other, parting) if few else None,
@@ -69,18 +71,25 @@ def _partings(comparison: Comparison, few: bool) -> list[Part]:
 
 
 def _parting_chart(baseline: Subject, other: Subject, parting: Divergence) -> Chart | None:
-    """The metric over time at the block where they part, and at its match in the other run."""
+    """The metric over time at the block where they part, and by depth at the step."""
     sites = {baseline: MODEL, other: MODEL}
+    panels = []
     for pairing in map(dict, comparison_charts.paired_stacks([baseline, other])):
         if len(pairing) == 2 and pairing[baseline].name == parting.stack:
             depth = (parting.block or 0) / max(len(pairing[baseline].blocks) - 1, 1)
             sites = {s: k.blocks[round(depth * (len(k.blocks) - 1))] for s, k in pairing.items()}
-    lines = [Line(s.name, *s.series(parting.metric, site), s.pen) for s, site in sites.items()]
-    if min(len(s.run.steps) for s in sites) < 2:
-        return None
-    x, y = time_charts.step_axis(list(sites)), baseline.axis(parting.metric)
-    panel = Lines(sites[baseline], lines, x, y, [Mark(f"step {parting.step:,}", parting.step)])
-    return Chart(f"parting-{other.name}", "Where the runs part", [panel])
+            shown = dict.fromkeys(pairing, parting.step)
+            panel = comparison_charts.depth_panel(parting.metric, [*pairing.items()], shown, [])
+            at = parting.block if panel.x is BLOCK else depth
+            marks = [Mark(f"block {parting.block}", at)]
+            panels = [replace(panel, title=f"at step {parting.step:,}", marks=marks)]
+    if min(len(s.run.steps) for s in sites) > 1:
+        lines = [Line(s.name, *s.series(parting.metric, site), s.pen) for s, site in sites.items()]
+        x, y = time_charts.step_axis(list(sites)), baseline.axis(parting.metric)
+        marks = [Mark(f"step {parting.step:,}", parting.step)]
+        panels.insert(0, Lines(f"{sites[baseline]} over time", lines, x, y, marks))
+    title = f"{capitalized(baseline.label(parting.metric))} where the runs part"
+    return Chart(f"parting-{other.name}", title, panels, shared=False) if panels else None
 
 
 def _findings(subjects: Sequence[Subject], few: bool) -> list[Part]:
@@ -91,8 +100,12 @@ def _findings(subjects: Sequence[Subject], few: bool) -> list[Part]:
         cards = finding_cards.cards(subject, _MOST_FINDING_CHARTS * few, named=True)
         shown += [card for card in cards if few and card.tone != "note"]
         rest = [card for card in cards if not few or card.tone == "note"]
-        label = f"{subject.name}: {count(len(rest), 'note' if few else 'finding')}, and the checks"
-        folded.append(Folded(label, [*rest, *finding_cards.other_checks(subject)]))
+        inside = f"{count(len(rest), 'note' if few else 'finding')} and " if rest else ""
+        folded.append(
+            Folded(
+                f"{subject.name}: {inside}the checks", [*rest, *finding_cards.other_checks(subject)]
+            )
+        )
     return [*sorted(shown, key=lambda card: card.tone != "error"), *folded]
 
 

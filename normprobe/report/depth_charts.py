@@ -1,6 +1,6 @@
 """Charts along the depth of each stack, with a step picker."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -33,7 +33,7 @@ def gradient(subject: Subject) -> Chart | None:
     title = "Gradient by depth" if subject.stacks else "Gradient by parameter"
     caption = (
         "The norm of each block's gradient, before clipping. Block 0 is nearest the input. On "
-        "this log axis, a straight slope is exponential growth or decay."
+        "this log axis, a straight slope is exponential growth or decay, and level is even."
     )
     return _chart(subject, "gradient-by-depth", title, panels, caption if pooled else "")
 
@@ -49,33 +49,37 @@ def activations(subject: Subject) -> Chart | None:
         ]
 
     panels = [
-        replace(panel, y=Axis("activation", "log"), read=partial(read, group))
+        replace(panel, y=replace(panel.y, label="activation"), read=partial(read, group))
         for panel, group in zip(
             _of_groups(subject, "act_rms"), subject.groups("act_rms"), strict=True
         )
     ]
-    caption = "The residual stream as it leaves each block, in absolute value."
+    caption = (
+        "The residual stream as it leaves each block, in absolute value. It grows with depth under "
+        "Pre-LN, and stays near 1 under Post-LN. A wide gap above the RMS is a few huge values."
+    )
     return _chart(subject, "activation-by-depth", "Activation scale by depth", panels, caption)
 
 
 def inside_blocks(subject: Subject) -> Chart | None:
-    panels = [
-        *_of_roles(subject, "grad_norm", "grad_rms"),
-        *_of_modules(subject, "branch_ratio"),
-        *_of_groups(subject, "act_grad_norm"),
-    ]
+    kinds = {
+        "gradient of the weights": _of_roles(subject, "grad_norm", "grad_rms"),
+        "size of each branch": _of_modules(subject, "branch_ratio"),
+        "gradient of the stream": _of_groups(subject, "act_grad_norm", pen=theme.MUTED),
+    }
+    panels = _by_stack(subject, kinds)
     caption = (
-        "The gradient of each kind of weight; how large each branch is beside the stream that "
-        "leaves its block; and the gradient of that stream."
-    )
+        "A branch's size is its RMS over that of the stream leaving its block: far below 1, the "
+        "block changes little, and far above 1, it drowns what came before."
+    ) * ("branch_ratio" in subject.run.metrics)
     return _chart(subject, "inside-the-blocks", "Inside the blocks", panels, caption, ghost=False)
 
 
 def weights(subject: Subject) -> Chart | None:
     panels = [*_of_roles(subject, "param_norm", "param_rms")]
-    panels += [*_of_groups(subject, "adapter_norm")]
+    panels += [*_of_groups(subject, "adapter_norm", pen=theme.MUTED)]
     if not panels or subject.loose.sites:
-        panels += _of_groups(subject, "param_rms", [subject.loose])
+        panels += _of_groups(subject, "param_rms", [subject.loose], theme.MUTED)
     caption = "The root mean square of the weights, so that tensors of any size compare."
     return _chart(subject, "weight-scale", "Weight scale", panels, caption, ghost=False)
 
@@ -89,23 +93,32 @@ def detail(subject: Subject) -> Iterator[Chart | None]:
         find = _of_groups if name == "stream" else _of_modules
         by_metric = {metric: list(find(subject, metric)) for metric in metrics}
         caption = " ".join(
-            f"{_sentence(METRICS[metric].label)}: {METRICS[metric].formula}."
+            f"{theme.capitalized(METRICS[metric].label)}: {METRICS[metric].formula}."
             for metric, panels in by_metric.items()
             if panels
         )
-        panels = [panel for found in by_metric.values() for panel in found]
+        panels = _by_stack(subject, {subject.label(m): found for m, found in by_metric.items()})
         yield _chart(subject, f"detail-{name}", title, panels, caption, ghost=name == "stream")
 
 
-def _sentence(text: str) -> str:
-    return text[0].upper() + text[1:]
+def _by_stack(subject: Subject, kinds: Mapping[str, Iterable[_Panel]]) -> list[_Panel]:
+    """Titled by kind. The panels of a stack stand together, so that each stack makes a row."""
+    order = {stack.name: index for index, stack in enumerate(subject.stacks)}
+    found = [(kind, panel) for kind, panels in kinds.items() for panel in panels]
+    return [
+        replace(panel, title=f"{panel.title}: {kind}" if len(order) > 1 else kind)
+        for kind, panel in sorted(found, key=lambda pair: order.get(pair[1].title, len(order)))
+    ]
 
 
 def _of_groups(
-    subject: Subject, metric: str, groups: Sequence[Group] | None = None
+    subject: Subject,
+    metric: str,
+    groups: Sequence[Group] | None = None,
+    pen: theme.Pen = theme.SINGLE,
 ) -> Iterator[_Panel]:
     def read(group: Group, steps: Sequence[int]) -> list[Profile]:
-        return [replace(profiles.of_group(subject.run, metric, group, steps), pen=theme.SINGLE)]
+        return [replace(profiles.of_group(subject.run, metric, group, steps), pen=pen)]
 
     for group in subject.groups(metric) if groups is None else groups:
         steps, y = subject.steps_of(metric, group.sites), subject.axis(metric)

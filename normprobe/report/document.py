@@ -50,8 +50,11 @@ class Card:
     title: str
     text: str
     where: str = ""
+    #: What stands between backticks is set as code.
     advice: str = ""
     chart: Chart | None = None
+    #: A card with an anchor gets a link beside the page's headline.
+    anchor: str = ""
 
 
 @dataclass(frozen=True)

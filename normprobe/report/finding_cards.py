@@ -5,17 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from normprobe.diagnosis import Check, Finding, depth_profile
-from normprobe.record import MODEL, Site
+from normprobe.diagnosis import Check, Finding
+from normprobe.diagnosis.words import times
+from normprobe.record import MODEL, Site, Stack
 from normprobe.report import profiles, theme
-from normprobe.report.chart import Axis, Chart, Line, Lines, Mark
+from normprobe.report.chart import Chart, Line, Lines, Mark
 from normprobe.report.document import Card, Folded, Grid, Part
-from normprobe.report.subject import BLOCK, Subject
+from normprobe.report.settled import settled_gradient
+from normprobe.report.subject import BLOCK, Subject, named_axis
 
 _DEPTH_TRENDS = ("vanishing-gradients", "exploding-gradients", "gradient-mismatch")
 #: These are events, so their figure shows the steps around them and not the whole run.
 _EVENTS, _STEPS_AROUND = ("spike", "nonfinite"), 60
 _MOST_NAMED_PEERS = 16
+_FP16_LIMIT = float(np.finfo(np.float16).max)
 
 
 def cards(subject: Subject, most_charts: int, *, named: bool = False) -> list[Card]:
@@ -29,6 +32,7 @@ def cards(subject: Subject, most_charts: int, *, named: bool = False) -> list[Ca
             " · ".join([subject.name] * named + place(finding)),
             finding.advice,
             _chart(subject, finding, subject.name if named else "") if n < most_charts else None,
+            "" if named else f"finding-{n + 1}",
         )
         for n, finding in enumerate(subject.findings)
     ]
@@ -46,19 +50,22 @@ def other_checks(subject: Subject) -> list[Part]:
 def place(finding: Finding) -> list[str]:
     block = None if finding.block is None else f"block {finding.block}"
     step = None if finding.step is None else f"step {finding.step:,}"
-    return [part for part in (finding.site or finding.stack, block, step) if part]
+    return [part for part in (_owner(finding) or "whole model", block, step) if part]
+
+
+def _owner(finding: Finding) -> str | None:
+    return None if finding.site == MODEL else finding.site or finding.stack
 
 
 def _chart(subject: Subject, finding: Finding, owner: str) -> Chart | None:
     if (metric := finding.metric) is None:
         return None
     if finding.id in _DEPTH_TRENDS and finding.stack is not None:
-        panels = _trend(subject, finding, metric, finding.stack)
+        panels = _trend(subject, finding, subject.run.layout.stack(finding.stack))
     else:
         site = subject.run.layout.sites[_site_name(subject, finding)]
         panels = _history(subject, finding, metric, site) + _peers(subject, finding, metric, site)
-    label = subject.label(metric)
-    title = f"{label[0].upper()}{label[1:]} of {finding.site or finding.stack or 'the model'}"
+    title = f"{theme.capitalized(subject.label(metric))} of {_owner(finding) or 'the model'}"
     if owner:
         title += f" in {owner}"
     name = f"finding-{finding.id}-{owner}"
@@ -74,26 +81,24 @@ def _site_name(subject: Subject, finding: Finding) -> str:
     return MODEL
 
 
-def _trend(subject: Subject, finding: Finding, metric: str, stack: str) -> list[Lines]:
+def _trend(subject: Subject, finding: Finding, stack: Stack) -> list[Lines]:
     """The depth profile at the end, and how its first block has fared against its last."""
-    run, alarm = subject.run, finding.severity != "note"
-    blocks = run.layout.stack(stack).blocks
-    steps = subject.sound(subject.steps_of(metric, blocks))
-    if not len(steps) or (profile := depth_profile(run, stack, int(steps[-1]))) is None:
+    if (settled := settled_gradient(subject, stack)) is None:
         return []
-    known = np.flatnonzero(profile.values > 0)
-    first, last = known[[0, -1]].tolist()
-    label = f"{theme.number(profile.ratio)}× block {last}"
-    line = Line("", known, profile.values[known], subject.pen)
-    mark = Mark(label, first, profile.values[first], alarm)
-    panels = [Lines(f"at step {steps[-1]:,}", [line], BLOCK, Axis("", "log"), [mark])]
-    ends = run.table(metric, [blocks[first], blocks[last]], steps)
+    first, last = settled.blocks[[0, -1]].tolist()
+    y = subject.axis(settled.metric)
+    line = Line("", settled.blocks, settled.values, subject.pen)
+    label = f"{times(settled.ratio)} block {last}"
+    mark = Mark(label, first, settled.values[0], finding.severity != "note")
+    panels = [Lines(settled.when, [line], BLOCK, y, [mark])]
+    steps = subject.sound(subject.steps_of(settled.metric, stack.blocks))
+    ends = subject.run.table(settled.metric, [stack.blocks[first], stack.blocks[last]], steps)
     both = ends.present.all(axis=1) & (ends.values[:, 1] > 0)
     if both.sum() > 1:
         line = Line("", ends.steps[both], np.divide(*ends.values[both].T), subject.pen)
         marks = [Mark("equal", y=1), *_step_marks(finding)]
         title = f"block {first} over block {last}"
-        panels.append(Lines(title, [line], subject.step_axis, Axis("", "log"), marks))
+        panels.append(Lines(title, [line], subject.step_axis, replace(y, label="ratio"), marks))
     return panels
 
 
@@ -105,9 +110,12 @@ def _history(subject: Subject, finding: Finding, metric: str, site: Site) -> lis
         steps, values = steps[near], values[near]
     if len(steps) < 2:
         return []
-    y = replace(subject.axis(metric), label="")
-    line = Line("", steps, values, subject.pen)
-    return [Lines("over time", [line], subject.step_axis, y, _step_marks(finding))]
+    line, marks = Line("", steps, values, subject.pen), _step_marks(finding) + _limits(finding)
+    return [Lines("over time", [line], subject.step_axis, subject.axis(metric), marks)]
+
+
+def _limits(finding: Finding) -> list[Mark]:
+    return [Mark("fp16 limit", y=_FP16_LIMIT)] if finding.id == "fp16-headroom" else []
 
 
 def _step_marks(finding: Finding) -> list[Mark]:
@@ -136,16 +144,21 @@ def _peers(subject: Subject, finding: Finding, metric: str, site: Site) -> list[
         names = [peer.name for peer in peers]
         table = run.table(metric, names, [step])
         profile = profiles.Profile("", np.arange(len(names), dtype=float), table, joined=False)
-        x, at, label = Axis(names=names), names.index(site.name), ""
+        x, at, label = named_axis(names), names.index(site.name), ""
     value = profile.table.at(step).get(site.name)
     if len(peers) < 2 and len(steps) > 1:
         return []
-    y = replace(subject.axis(metric), label="")
+    y = subject.axis(metric)
     placed = value is not None and np.isfinite(value) and (value > 0 or y.scale != "log")
     told = "not measured" if value is None else theme.number(value)
     label = f"{label}: {told}" if label else told
     mark = Mark(label, at, value if placed else None, finding.severity != "note")
-    return [Lines(f"at step {step:,}", [profile.line(step, pen=subject.pen)], x, y, [mark])]
+    lines = [profile.line(step, pen=subject.pen)]
+    if finding.id == "massive-activations" and site.kind == "block":
+        usual = profiles.of_sites(run, "act_median", peers, [step])
+        lines = [replace(lines[0], label="largest"), usual.line(step, "median", theme.MUTED)]
+        y = replace(y, label="activation")
+    return [Lines(f"at step {step:,}", lines, x, y, [mark, *_limits(finding)])]
 
 
 def _like(subject: Subject, metric: str, site: Site) -> list[Site]:

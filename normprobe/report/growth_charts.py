@@ -14,7 +14,11 @@ from normprobe.report.subject import Group, Steps, Subject
 from normprobe.report.theme import number
 
 _LAWS = {"sqrt": "√t", "linear": "linear", "power": "power law"}
-_MOST_IN_LEGEND = 5
+_MOST_IN_LEGEND = 6
+#: Below this R², the caption says that no law fits.
+_GOOD_FIT = 0.9
+#: A norm that grows by more than this factor gets a log axis.
+_WIDE_RANGE = 30
 #: A fit to more points than this is no better, only slower.
 _MOST_FITTED = 2_000
 
@@ -23,6 +27,8 @@ def growth(subject: Subject) -> list[Part]:
     steps, norms = subject.series("param_norm")
     tables = _tables(subject, "param_norm")
     fits = _fits(steps, norms)
+    finite = norms[np.isfinite(norms)]
+    wide = len(finite) > 0 and 0 < _WIDE_RANGE * finite.min() < finite.max()
     panels = []
     if len(steps) > 1:
         # Predicted on the measured steps, and between them where those are few.
@@ -30,10 +36,11 @@ def growth(subject: Subject) -> list[Part]:
         lines = [
             Line(f"{_LAWS[fit.law]} fit", at, fit.predict(at), theme.series(pen), style="guide")
             for pen, fit in enumerate(fits, start=1)
-            if fit is fits[0] or fit.law == "power"
+            if (fit is fits[0] or fit.law == "power") and (fit.r_squared >= _GOOD_FIT or not wide)
         ]
-        lines.insert(0, Line("whole model", steps, norms, theme.INK))
-        panels.append(Lines("whole model", lines, subject.step_axis, Axis("parameter norm")))
+        lines.insert(0, Line("measured", steps, norms, theme.INK))
+        y = Axis("parameter norm", "log" if wide else "linear")
+        panels.append(Lines("whole model", lines, subject.step_axis, y))
     for group, table in tables:
         first = table.values[table.present.argmax(axis=0), np.arange(len(table.sites))]
         with np.errstate(all="ignore"):
@@ -45,11 +52,13 @@ def growth(subject: Subject) -> list[Part]:
             panels.append(_fan(subject, group, relative, Axis("norm / first norm", "log")))
     if not panels:
         return []
-    if fits:
-        caption = f"Best fit for the whole model: {fits[0].describe()}."
+    if fits and fits[0].r_squared >= _GOOD_FIT:
+        caption = f"Best fit for the whole model, with t the step: {fits[0].describe()}."
+    elif fits:
+        caption = f"No law fits the whole model well. The nearest is {fits[0].describe()}."
     else:
         caption = "No law is fitted: that takes five steps, and a norm that changes."
-    chart = Chart("parameter-growth", "Parameter-norm growth", panels, caption, shared=False)
+    chart = _chart("parameter-growth", "Parameter-norm growth", panels, caption)
     return [chart, *_laws(subject, tables)]
 
 
@@ -62,13 +71,16 @@ def distance(subject: Subject) -> Chart | None:
         every = subject.run.steps
         gaps = steps - every[np.maximum(np.searchsorted(every, steps) - 1, 0)]
         lines = [
-            Line("whole model", steps, moved, theme.INK),
+            Line("in all", steps, moved, theme.INK),
             Line("per step", steps[gaps > 0], moved[gaps > 0] / gaps[gaps > 0], theme.MUTED.dashed),
         ]
         panels.insert(0, Lines("whole model", lines, subject.step_axis, y))
     caption = "How far the weights lie from those of the checkpoint before."
-    title = "Distance moved"
-    return Chart("distance-moved", title, panels, caption, shared=False) if panels else None
+    return _chart("distance-moved", "Distance moved", panels, caption) if panels else None
+
+
+def _chart(name: str, title: str, panels: Sequence[Lines], caption: str) -> Chart:
+    return Chart(name, title, panels, caption, shared=False, legend_per_panel=True)
 
 
 def _tables(subject: Subject, metric: str, fewest: int = 2) -> list[tuple[Group, Table]]:
@@ -78,18 +90,19 @@ def _tables(subject: Subject, metric: str, fewest: int = 2) -> list[tuple[Group,
 
 
 def _fan(subject: Subject, group: Group, table: Table, y: Axis) -> Lines:
-    """A line for each site. Blocks go from light to dark with depth."""
-    sites = len(group.sites)
-    listed = np.linspace(0, sites - 1, 2 if group.stack else _MOST_IN_LEGEND).round()
-    lines = []
-    for index, site in enumerate(group.sites):
-        steps, values = table.series(site)
-        pen = theme.ramp(index, sites) if group.stack else theme.series(3 + index)
-        label = group.label(index)
-        if group.stack and len(subject.stacks) > 1:
-            label += f" of {group.title}"
-        if len(steps):
-            lines.append(Line(label, steps, values, pen, style="thin", in_legend=index in listed))
+    """A line for each site. Blocks are coloured by depth; of others, those that end highest."""
+    series = {index: table.series(site) for index, site in enumerate(group.sites)}
+    series = {index: found for index, found in series.items() if len(found[0])}
+    if group.stack:
+        pens = {index: theme.ramp(index, len(group.sites)) for index in series}
+        named = [[*series][at] for at in (0, len(series) // 2, -1)]
+    else:
+        named = sorted(series, key=lambda index: -series[index][1][-1])[:_MOST_IN_LEGEND]
+        pens = {index: theme.series(pen) for pen, index in enumerate(sorted(named))}
+    lines = [
+        Line(group.label(i), *found, pens.get(i, theme.FAINT), style="thin", in_legend=i in named)
+        for i, found in series.items()
+    ]
     return Lines(group.title, lines, subject.step_axis, y)
 
 
@@ -117,7 +130,14 @@ def _laws(subject: Subject, tables: Sequence[tuple[Group, Table]]) -> list[Part]
                     *(round(by_law[law].r_squared, 3) for law in ("sqrt", "linear", "power")),
                 ]
             )
-    header = ["site", "first norm", "last norm", "best law", "its a", "power law's p"]
+    header = [
+        "site",
+        "first norm",
+        "last norm",
+        "best law",
+        "its factor a",
+        "power law's exponent p",
+    ]
     header += ["R² √t", "R² linear", "R² power"]
     caption = (
         "Each law is norm = c + a·t^p, with p = ½, p = 1 or p free. The best has the lowest BIC. "
@@ -126,4 +146,4 @@ def _laws(subject: Subject, tables: Sequence[tuple[Group, Table]]) -> list[Part]
     grid = Grid(header, rows, caption)
     if subject.run.info.kind == "checkpoints" and len(rows) <= 40:
         return [grid] if rows else []
-    return [Folded("The fitted law of each block", [grid])] if rows else []
+    return [Folded("The fitted laws, as a table", [grid])] if rows else []

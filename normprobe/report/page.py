@@ -14,19 +14,20 @@ from normprobe.report import svg, theme
 from normprobe.report.chart import Chart
 from normprobe.report.document import Card, Folded, Page, Part
 from normprobe.report.figure_files import FOLDER, figure_names, write_figures
-from normprobe.report.plot import Drawing, draw
+from normprobe.report.plot import draw
 
 REPORT = "report.html"
+_MOST_LINKS = 12
 
 
 def write_page(page: Page, folder: str | PathLike[str]) -> Path:
     """Write `report.html` and `figures/*.png` into `folder`, and return the path of the first."""
     folder = Path(folder).expanduser()
-    drawings = _drawings(page)
+    charts = _charts(page)
     try:
-        names = figure_names(drawings, folder)
-        html = _render(page, drawings, [f"{FOLDER}/{name}" for name in names])
-        write_figures(drawings, names, folder)
+        names = figure_names(charts, folder)
+        html = _render(page, [f"{FOLDER}/{name}" for name in names])
+        write_figures(charts, names, folder)
         # A browser that reloads meanwhile sees the old page or the new, never half of one.
         draft = folder / f".{REPORT}.part"
         draft.write_text(html, encoding="utf-8", errors="replace")
@@ -37,28 +38,38 @@ def write_page(page: Page, folder: str | PathLike[str]) -> Path:
 
 def page_html(page: Page) -> str:
     """The page alone, with no files beside it."""
-    drawings = _drawings(page)
-    return _render(page, drawings, [""] * len(drawings))
+    return _render(page, [""] * len(_charts(page)))
 
 
-def _drawings(page: Page) -> list[Drawing]:
-    return [draw(chart) for section in page.sections for chart in _charts(section.parts)]
-
-
-def _charts(parts: Iterable[Part | None]) -> Iterator[Chart]:
+def _within(parts: Iterable[Part]) -> Iterator[Part]:
     for part in parts:
-        if isinstance(part, Chart):
-            yield part
-        elif isinstance(part, Card):
-            yield from _charts([part.chart])
-        elif isinstance(part, Folded):
-            yield from _charts(part.parts)
+        yield part
+        if isinstance(part, Folded):
+            yield from _within(part.parts)
+        elif isinstance(part, Card) and part.chart:
+            yield part.chart
 
 
-def _render(page: Page, drawings: Sequence[Drawing], links: Sequence[str]) -> str:
-    drawn = {id(d.chart): (d, link) for d, link in zip(drawings, links, strict=True)}
-    template = _environment().get_template("page.html")
-    return template.render(page=page, drawn=lambda chart: drawn[id(chart)])
+def _parts(page: Page) -> Iterator[Part]:
+    return _within(part for section in page.sections for part in section.parts)
+
+
+def _charts(page: Page) -> list[Chart]:
+    return [part for part in _parts(page) if isinstance(part, Chart)]
+
+
+def _render(page: Page, links: Sequence[str]) -> str:
+    link_of = dict(zip(map(id, _charts(page)), links, strict=True))
+    linked = [part for part in _parts(page) if isinstance(part, Card) and part.anchor]
+    return (
+        _environment()
+        .get_template("page.html")
+        .render(
+            page=page,
+            linked=linked[:_MOST_LINKS] if len(linked) > 1 else [],
+            drawn=lambda chart: (draw(chart), link_of[id(chart)]),
+        )
+    )
 
 
 def _figure(value: float) -> str:

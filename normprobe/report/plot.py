@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from matplotlib.colors import to_rgba
+from matplotlib.colors import to_rgba, to_rgba_array
 from numpy.typing import NDArray
 
 from normprobe.report import theme
@@ -17,7 +17,11 @@ from normprobe.report.thinning import bin_starts, extremes, pooled
 # What one chart may hold. These bound the size of the page, however long the run.
 _CHART_POINTS, _LINE_POINTS = 8_000, (24, 600)
 _CHART_CELLS, _HEATMAP_COLUMNS = 14_000, (24, 300)
-_RASTER_WIDTH = 900
+_RASTER_WIDTH, _STRIPED_HEIGHT, _STRIPE = 900, 200, 9
+#: Signs for values off the scale stand at least this share of a panel apart.
+_SIGN_GAP = 0.04
+#: The share of a panel's height that one line of text takes.
+_TEXT_ROW = 0.08
 _MOST_DOTS = 40
 _MOST_NAMES_ACROSS = 32
 _MOST_WRITTEN_CELLS = 64
@@ -55,12 +59,20 @@ class Trace:
     @property
     def nonfinite(self) -> Floats:
         """Where the value is NaN or inf."""
-        return self.x[~np.isfinite(self.values)]
+        return _spaced(self.x[~np.isfinite(self.values)])
 
     @property
     def floored(self) -> Floats:
         """Where the value is 0 or less, for which a log axis has no place."""
-        return self.x[np.isfinite(self.values) & np.isnan(self.y)]
+        return _spaced(self.x[np.isfinite(self.values) & np.isnan(self.y)])
+
+
+def _spaced(places: Floats) -> Floats:
+    kept: list[float] = []
+    for place in places.tolist():
+        if not kept or place - kept[-1] >= _SIGN_GAP:
+            kept.append(place)
+    return floats(kept)
 
 
 @dataclass(frozen=True)
@@ -75,10 +87,19 @@ class Raster:
     present: NDArray[np.bool_]
     #: (x, y, text, colour) for a heatmap small enough to hold its numbers.
     written: list[tuple[float, float, str, str]]
+    keep: str
 
     @property
     def has_nonfinite(self) -> bool:
         return bool((self.present & ~np.isfinite(self.values)).any())
+
+    @property
+    def has_zero(self) -> bool:
+        return self.colour.kind == "log" and bool((self.present & (self.values <= 0)).any())
+
+    @property
+    def is_pooled(self) -> bool:
+        return any(first != last for first, last in self.spans)
 
 
 @dataclass(frozen=True)
@@ -114,25 +135,36 @@ class Drawing:
 
     @property
     def legend(self) -> list[Trace]:
-        traces = [trace for plot in self.plots for trace in plot.traces]
-        listed = {t.line.label: t for t in traces if t.line.in_legend and t.line.label}
-        return list(listed.values())
+        return [] if self.chart.legend_per_panel else _listed(self.plots)
+
+    def legend_of(self, plot: Plot) -> list[Trace]:
+        return _listed([plot]) if self.chart.legend_per_panel else []
 
     @property
     def key(self) -> str:
         """What the signs for values off the scale mean, if the chart has any."""
         traces = [trace for plot in self.plots for trace in plot.traces]
+        rasters = [plot.raster for plot in self.plots if plot.raster]
         signs = {
             "× along the top: NaN or inf.": any(len(t.nonfinite) for t in traces),
             "▾ along the bottom: 0 or less.": any(len(t.floored) for t in traces),
-            "Red cells: NaN or inf.": any(p.raster and p.raster.has_nonfinite for p in self.plots),
+            "Red stripes: NaN or inf.": any(raster.has_nonfinite for raster in rasters),
+            "Black: 0.": any(raster.has_zero for raster in rasters),
+            "Blank: not measured.": not all(raster.present.all() for raster in rasters),
         }
+        for raster in (raster for raster in rasters if raster.is_pooled):
+            signs[f"A column of several steps shows their {raster.keep} value."] = True
         return " ".join(sign for sign, used in signs.items() if used)
 
     @property
     def columns(self) -> int:
         count = len(self.plots)
         return count if count <= 3 else 2 if count == 4 else 3
+
+
+def _listed(plots: Sequence[Plot]) -> list[Trace]:
+    traces = [trace for plot in plots for trace in plot.traces]
+    return list({t.line.label: t for t in traces if t.line.in_legend and t.line.label}.values())
 
 
 def draw(chart: Chart) -> Drawing:
@@ -154,6 +186,7 @@ def draw(chart: Chart) -> Drawing:
 def _value_scales(chart: Chart) -> list[Scale]:
     """Each panel's y scale, or its colour scale."""
     ranges: dict[object, list[Floats]] = defaultdict(list)
+    rules: dict[object, int] = defaultdict(int)
     groups: list[tuple[object, Axis, float]] = []
     for index, panel in enumerate(chart.panels):
         axis, pad = (panel.y, 0.07) if isinstance(panel, Lines) else (panel.colour, 0.0)
@@ -162,11 +195,16 @@ def _value_scales(chart: Chart) -> list[Scale]:
         if isinstance(panel, Heatmap):
             ranges[group].append(_ends(floats(panel.values)))
             continue
+        rules[group] = max(rules[group], sum(mark.y is None for mark in panel.marks))
         for line in [*panel.lines, *(line for frame in panel.frames for line in frame)]:
             parts = [part for part in (line.y, line.low, line.high) if part is not None]
             ranges[group] += [_ends(floats(part)) for part in parts]
         ranges[group].append(floats([mark.y for mark in panel.marks if mark.y is not None]))
-    return [Scale.fit(axis, ranges[group], pad) for group, axis, pad in groups]
+    # The labels of upright rules stand above the data.
+    return [
+        Scale.fit(axis, ranges[group], pad).with_headroom(rules[group] * _TEXT_ROW * 1.3)
+        for group, axis, pad in groups
+    ]
 
 
 def _ends(values: Floats) -> Floats:
@@ -198,7 +236,11 @@ def _line_plot(panel: Lines, y: Scale, pens: dict[str, Pen], points: int) -> Plo
     gap = min(0.6 / max(len(panel.lines), 1), 0.16) / len(panel.x.names) if apart else 0.0
     middle = (len(panel.lines) - 1) / 2
     traces = [trace(line, (index - middle) * gap) for index, line in enumerate(panel.lines)]
-    frames = [[trace(line) for line in frame] for frame in panel.frames if len(panel.frames) > 1]
+    frames = [
+        [trace(line, (n - middle) * gap) for n, line in enumerate(frame, len(traces) - len(frame))]
+        for frame in panel.frames
+        if len(panel.frames) > 1
+    ]
     return Plot(panel.title, x, y, _placed(panel.marks, x, y), traces, frames)
 
 
@@ -217,18 +259,29 @@ def _heat_plot(panel: Heatmap, colour: Scale, most_columns: int) -> Plot:
 
     shade = np.nan_to_num(colour(values), nan=0.0).clip(0, 1)
     cells = theme.HEAT(shade)
-    cells[~np.isfinite(values)] = to_rgba(theme.NONFINITE)
+    if colour.kind == "log":
+        cells[values <= 0] = to_rgba(theme.ZERO)
     cells[~present] = 0
-    across = np.searchsorted(edges, (np.arange(_RASTER_WIDTH) + 0.5) / _RASTER_WIDTH)
-    pixels = (cells[across].transpose(1, 0, 2)[::-1] * 255).round().astype(np.uint8)
+    pixels = _pixels(cells, present & ~np.isfinite(values), edges)
     written = []
     if panel.x.names and values.size <= _MOST_WRITTEN_CELLS:
         for i, j in np.argwhere(present):
             ink = "#10141c" if shade[i, j] > 0.6 or not np.isfinite(values[i, j]) else "#ffffff"
             written.append((float(x(at[i])), float(y(j)), theme.number(values[i, j]), ink))
     spans = list(zip(at[starts].tolist(), at[stops].tolist(), strict=True))
-    raster = Raster(colour, pixels, edges, spans, values, present, written)
+    raster = Raster(colour, pixels, edges, spans, values, present, written, panel.keep)
     return Plot(panel.title, x, y, _placed(panel.marks, x, y), raster=raster)
+
+
+def _pixels(cells: Floats, striped: NDArray[np.bool_], edges: Floats) -> NDArray[np.uint8]:
+    across = np.searchsorted(edges, (np.arange(_RASTER_WIDTH) + 0.5) / _RASTER_WIDTH)
+    rows = cells.shape[1]
+    down = np.arange(rows)[::-1].repeat(max(_STRIPED_HEIGHT // rows, 1) if striped.any() else 1)
+    pixels = (cells * 255).round().astype(np.uint8)[across, down[:, None]]
+    y, x = np.nonzero(striped[across, down[:, None]])
+    inks = (to_rgba_array(theme.NONFINITE) * 255).round()
+    pixels[y, x] = inks[((x + y) % _STRIPE < _STRIPE // 3).astype(int)]
+    return pixels
 
 
 def _placed(marks: Sequence[Mark], x: Scale, y: Scale) -> list[Pin]:
@@ -241,9 +294,12 @@ def _placed(marks: Sequence[Mark], x: Scale, y: Scale) -> list[Pin]:
         across, up = place(x, mark.x), place(y, mark.y)
         side = -1 if across is None or across > 0.55 else 1
         if across is not None and up is not None:
-            label_at = across, up, 13 * side, -13 if up > 0.8 else 13
+            lift = -1 if up > 0.8 else 1
+            near = [p for p in pins if p.x is not None and p.y is not None]
+            near = [p for p in near if abs(p.label_at[1] - up) < _TEXT_ROW]
+            label_at = across, up, 13 * side, lift * (13 + 17 * len(near))
         elif across is not None:
-            label_at = across, 1.0, 6 * side, -16 - 15 * sum(pin.y is None for pin in pins)
+            label_at = across, 1.0, 6 * side, -14 - 16 * sum(pin.y is None for pin in pins)
         elif up is not None:
             label_at = 1.0, up, -4, -10 if up > 0.9 else 10
         else:

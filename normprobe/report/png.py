@@ -4,6 +4,7 @@ import io
 import math
 import textwrap
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import matplotlib
@@ -18,7 +19,8 @@ from matplotlib.transforms import Affine2D, Bbox, Transform, TransformedBbox
 from numpy.typing import ArrayLike
 
 from normprobe.report import theme
-from normprobe.report.plot import Drawing, Pin, Plot, Raster, Trace
+from normprobe.report.chart import Chart, Lines
+from normprobe.report.plot import Drawing, Pin, Plot, Raster, Trace, draw
 from normprobe.report.theme import ALARM, GRID, INK, MUTED, shorten
 
 # Lengths are in points. The picture has _ZOOM pixels to the point.
@@ -27,7 +29,14 @@ _WIDTH, _MARGIN, _ROW, _LINE = 900, 24, 290, 18
 _LETTER = 6.6
 
 
-def png_bytes(drawing: Drawing, metadata: dict[str, str]) -> bytes:
+#: Each entry's distance from the left, its row, and its line.
+_Legend = list[tuple[float, int, Trace]]
+
+
+def png_bytes(chart: Chart, metadata: dict[str, str]) -> bytes:
+    # A picture has no step picker, so its axes need only reach the step that it shows.
+    panels = [replace(p, frames=()) if isinstance(p, Lines) else p for p in chart.panels]
+    drawing = draw(replace(chart, panels=panels))
     # The user's own matplotlib settings, such as LaTeX text, must not reach these figures.
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
@@ -73,33 +82,31 @@ def _figure(drawing: Drawing) -> Figure:
     at_step = f", at step {chart.step:,}" if len(chart.steps) > 1 else ""
     title = textwrap.wrap(chart.title + at_step, int(inner / 10))
     caption = textwrap.wrap(f"{chart.caption} {drawing.key}".strip(), int(inner / 6.1))
-    legend = _flow(drawing.legend, inner)
-    legend_rows = legend[-1][1] + 1 if legend else 0
-    top = _MARGIN + 24 * len(title) + _LINE * legend_rows
-    rows = math.ceil(len(drawing.plots) / columns)
-    height = top + rows * _ROW + _LINE * len(caption) + _MARGIN / 2
+    legend, cell = _flow(drawing.legend, inner), inner / columns
+    own = [_flow(drawing.legend_of(plot), cell - _indent(plot)) for plot in drawing.plots]
+    top = _MARGIN + 24 * len(title) + _height(legend)
+    rows, row_height = math.ceil(len(drawing.plots) / columns), _ROW + max(map(_height, own))
+    height = top + rows * row_height + _LINE * len(caption) + _MARGIN / 2
     figure = Figure(figsize=(width / 72, height / 72), dpi=72 * _ZOOM)
 
     sheet = _Area(figure, _MARGIN, height, 1, 1)
     for row, text in enumerate(title):
         sheet.text(0, -_MARGIN - 24 * row, text, size=16, weight="bold", color=INK.light)
-    for x, row, trace in legend:
-        y = -_MARGIN - 24 * len(title) - _LINE * row
-        if trace.line.style == "dots":
-            sheet.line([x + 9], [y], marker="o", markersize=6, color=trace.pen.light)
-        else:
-            sheet.line([x, x + 18], [y, y], **_stroke(trace))
-        sheet.text(x + 24, y, shorten(trace.line.label, 70), color=INK.light)
+    _legend(sheet, legend, -_MARGIN - 24 * len(title))
     for row, text in enumerate(caption):
-        sheet.text(0, -top - rows * _ROW - _LINE * (row + 0.3), text)
+        sheet.text(0, -top - rows * row_height - _LINE * (row + 0.3), text)
     for index, plot in enumerate(drawing.plots):
         row, column = divmod(index, columns)
-        cell = inner / columns
-        _panel(figure, plot, _MARGIN + column * cell, height - top - (row + 1) * _ROW, cell)
+        x, y = _MARGIN + column * cell, height - top - (row + 1) * row_height
+        _panel(figure, plot, x, y, cell)
+        head = _Area(figure, x + _indent(plot), y + row_height - 14, 1, 1)
+        name = shorten(plot.title, int((cell - _indent(plot)) / 7.6))
+        head.text(0, 0, name, size=12, weight="bold", color=INK.light)
+        _legend(head, own[index], -_LINE)
     return figure
 
 
-def _flow(traces: list[Trace], width: float) -> list[tuple[float, int, Trace]]:
+def _flow(traces: list[Trace], width: float) -> _Legend:
     placed, x, row = [], 0.0, 0
     for trace in traces:
         room = 42 + _LETTER * len(shorten(trace.line.label, 70))
@@ -110,22 +117,38 @@ def _flow(traces: list[Trace], width: float) -> list[tuple[float, int, Trace]]:
     return placed
 
 
+def _height(legend: _Legend) -> float:
+    return _LINE * (legend[-1][1] + 1) if legend else 0
+
+
+def _legend(area: _Area, legend: _Legend, top: float) -> None:
+    for x, row, trace in legend:
+        y = top - _LINE * row
+        if trace.line.style == "dots":
+            area.line([x + 9], [y], marker="o", markersize=6, color=trace.pen.light)
+        else:
+            area.line([x, x + 18], [y, y], **_stroke(trace))
+        area.text(x + 24, y, shorten(trace.line.label, 70), color=INK.light)
+
+
+def _indent(plot: Plot) -> float:
+    """The room that the y axis takes."""
+    return 28 + _LETTER * max((len(shorten(text, 22)) for _, text in plot.y.ticks()), default=0)
+
+
 def _panel(figure: Figure, plot: Plot, x: float, y: float, width: float) -> None:
     x_ticks, y_ticks = plot.x_ticks, plot.y.ticks()
-    left = 28 + _LETTER * max((len(shorten(text, 22)) for _, text in y_ticks), default=0)
-    right = 72 if plot.raster else 18
+    left, right = _indent(plot), 72 if plot.raster else 18
     inner = width - left - right
     slanted = sum(len(text) + 1 for _, text in x_ticks) * _LETTER > inner and plot.x.axis.names
-    bottom = 92 if slanted else 52
+    bottom = 98 if slanted else 52
     area = _Area(figure, x + left, y + bottom, inner, _ROW - bottom - 28)
-    title = shorten(plot.title, int(inner / 7.6))
-    area.text(0, 1, title, dy=14, size=12, weight="bold", color=INK.light)
-    area.text(0.5, 0, plot.x.axis.label, dy=20 - bottom, ha="center")
-    area.text(0, 0.5, plot.y.axis.label, dx=8 - left, rotation=90, ha="center", va="center")
+    area.text(0.5, 0, plot.x.title, dy=20 - bottom, ha="center")
+    area.text(0, 0.5, plot.y.title, dx=8 - left, rotation=90, ha="center", va="center")
     for at, text in x_ticks:
         if slanted:
             turn = {"rotation": 32, "rotation_mode": "anchor", "ha": "right"}
-            area.text(at, 0, shorten(text, 18), dy=-10, **turn)
+            area.text(at, 0, shorten(text, 22), dy=-10, **turn)
         else:
             area.text(at, 0, text, dy=-13, ha="center")
     for at, text in y_ticks:
@@ -143,7 +166,7 @@ def _panel(figure: Figure, plot: Plot, x: float, y: float, width: float) -> None
     for trace in plot.traces:
         _trace(area, trace)
     for mark in plot.marks:
-        _mark(area, mark)
+        _mark(area, mark, halo=plot.raster is not None)
 
 
 def _heatmap(area: _Area, raster: Raster) -> None:
@@ -179,11 +202,14 @@ def _trace(area: _Area, trace: Trace) -> None:
             area.line(x, y, linestyle="", marker=marker, markersize=size, color=colour)
 
 
-def _mark(area: _Area, mark: Pin) -> None:
+def _mark(area: _Area, mark: Pin, *, halo: bool) -> None:
     colour = (ALARM if mark.alarm else MUTED).light
     rule: dict[str, Any] = {"color": colour, "linewidth": 1.1, "linestyle": (0, (3, 3))}
+    # A rule lies under the lines, or it would hide the very spike that it marks.
+    rule |= {"zorder": 1.5, "gapcolor": "white" if halo else None}
     if mark.x is not None and mark.y is not None:
-        area.line([mark.x], [mark.y], marker="o", markersize=15, mfc="none", mew=2, mec=colour)
+        for ink, width in [("white", 4.5)] * halo + [(colour, 2)]:
+            area.line([mark.x], [mark.y], marker="o", markersize=15, mfc="none", mew=width, mec=ink)
     elif mark.x is not None:
         area.line([mark.x, mark.x], [0, 1], **rule)
     elif mark.y is not None:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
 from normprobe.report.chart import Axis
-from normprobe.report.theme import number
+from normprobe.report.theme import number, scientific
 
 Floats = NDArray[np.float64]
 Tick = tuple[float, str]
@@ -45,7 +45,8 @@ class Scale:
         warped = _warp(kind, positive if kind == "log" else values, unit)
         low, high = (warped.min(), warped.max()) if len(warped) else (0.0, 1.0)
         # Without a least span, rounding noise around a constant would fill the panel.
-        least = {"log": 0.01, "linear": abs(high) * 0.02 or 1e-300}.get(kind, 0.3)
+        spans = {"log": math.log10(axis.least_span), "linear": abs(high) * 0.02 or 1e-300}
+        least = spans.get(kind, 0.3)
         if low == high and kind != "log":
             least = abs(high) * 0.2 or 1.0 if kind == "linear" else 1.0
         margin = max(least - (high - low), 0) / 2 + (high - low) * pad
@@ -78,7 +79,17 @@ class Scale:
         values = [v for v in self._round_values() if -1e-9 <= self(v) <= 1 + 1e-9]
         if self.kind.endswith("count"):
             return [(float(self(v)), _whole(v, values)) for v in values]
-        return [(float(self(v)), number(v, 5)) for v in values]
+        return list(zip(self(values).tolist(), _alike(values), strict=True))
+
+    @property
+    def title(self) -> str:
+        if not self.kind.startswith("log"):
+            return self.axis.label
+        return f"{self.axis.label} (log)" if self.axis.label else "log scale"
+
+    def with_headroom(self, share: float) -> "Scale":
+        """Longer at the top, by this share of its length."""
+        return replace(self, high=self.high + (self.high - self.low) * share)
 
     def _round_values(self) -> list[float]:
         low, high = self.value(0), self.value(1)
@@ -109,6 +120,13 @@ def _logarithmic(low: float, high: float, multiples: list[tuple[int, ...]]) -> l
         if len(values) >= 3:
             break
     return values
+
+
+def _alike(values: list[float]) -> list[str]:
+    """The ticks of one axis share a notation."""
+    if not all(value == 0 or 1e-4 <= abs(value) < 1e6 for value in values):
+        return [scientific(value, 5) if value else "0" for value in values]
+    return [f"{value:,.6g}" for value in values]
 
 
 def _whole(value: float, among: list[float]) -> str:

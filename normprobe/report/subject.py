@@ -24,7 +24,18 @@ MOST_RUNS = 200
 MOST_STACKS, MOST_PARAMETERS = 12, 64
 #: Checkpoints whose gaps differ this much, such as 0, 1, 2, 4 ... 143000, get a log step axis.
 _UNEVEN_GAPS = 30
-_LINEAR = ("block_cosine", "token_similarity", "attn_entropy", "attn_logit_max", "lr", "skipped")
+#: Metrics with a linear axis, and the values that it must reach.
+_LINEAR = {
+    "block_cosine": (0, 1),
+    "token_similarity": (0, 1),
+    "attn_entropy": (0,),
+    "attn_logit_max": (0,),
+    "lr": (0,),
+    "skipped": (0, 1),
+}
+#: A gradient within this factor is even, and so is any other scale within the second.
+_EVEN_GRADIENT, _EVEN = 10, 2
+_LONG_NAME = 20
 
 
 @dataclass(frozen=True)
@@ -37,7 +48,7 @@ class Group:
     stack: Stack | None = None
 
     def label(self, index: int) -> str:
-        return self.sites[index] if self.stack is None else f"block {index}"
+        return self.axis.names[index] if self.stack is None else f"block {index}"
 
 
 class Subject:
@@ -75,7 +86,7 @@ class Subject:
         title = "outside the blocks" if layout.stacks else "parameters"
         if len(names) < len(sites):
             title += f", the {len(names)} largest of {len(sites):,}"
-        return Group(title, names, Axis(names=names))
+        return Group(title, names, named_axis(names))
 
     def groups(self, metric: str, *, loose: bool = False) -> list[Group]:
         """Those that have the metric. Loose parameters come if asked for, or if no stack does."""
@@ -122,7 +133,23 @@ class Subject:
         return metric_label(metric) + (" (estimate)" if estimate else "")
 
     def axis(self, metric: str) -> Axis:
-        return Axis(self.label(metric), "linear" if metric in _LINEAR else "log")
+        if metric in _LINEAR:
+            return Axis(self.label(metric), include=_LINEAR[metric])
+        span = _EVEN_GRADIENT if metric in ("grad_norm", "grad_rms", "act_grad_norm") else _EVEN
+        return Axis(self.label(metric), "log", least_span=span)
+
+
+def named_axis(sites: Sequence[str]) -> Axis:
+    """Long names lose as many of their leading parts as leaves them distinct."""
+    parts = [site.split(".") for site in sites]
+    for kept in range(2, max(map(len, parts), default=0)):
+        names = [
+            ".".join(split[-kept:]) if len(site) > _LONG_NAME else site
+            for site, split in zip(sites, parts, strict=True)
+        ]
+        if len(set(names)) == len(names):
+            return Axis(names=names)
+    return Axis(names=sites)
 
 
 def group_of(stack: Stack) -> Group:

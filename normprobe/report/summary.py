@@ -4,9 +4,9 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from normprobe.diagnosis import depth_profile
 from normprobe.record import Stack
 from normprobe.report import about
+from normprobe.report.settled import settled_gradient
 from normprobe.report.subject import Group, Subject
 
 _COLUMNS = ("grad_norm", "act_rms", "act_max", "param_norm", "update_ratio", "distance")
@@ -41,12 +41,9 @@ def depth_tables(subject: Subject) -> list[DepthTable]:
 
 
 def gradient_ratio(subject: Subject, stack: Stack) -> float | None:
-    """The first block's gradient over the last block's, at the last sound step."""
-    for metric in ("grad_norm", "act_grad_norm"):
-        for step in subject.sound(subject.steps_of(metric, stack.blocks))[-1:]:
-            if profile := depth_profile(subject.run, stack.name, int(step)):
-                return profile.ratio
-    return None
+    """The first block's gradient over the last block's, as the run ends."""
+    settled = settled_gradient(subject, stack)
+    return None if settled is None else settled.ratio
 
 
 def last_loss(subject: Subject) -> float | None:

@@ -44,11 +44,11 @@ def paths(trace: Trace) -> dict[str, str]:
 
 
 def signs(trace: Trace) -> list[tuple[float, int, str]]:
-    """(percent across, percent down, sign) for values off the scale, no closer than they fit."""
+    """(percent across, percent down, sign) for values off the scale."""
     return [
         (across, down, sign)
         for x, down, sign in ((trace.nonfinite, 0, "×"), (trace.floored, 100, "▾"))
-        for across in (x[np.unique(np.floor(x * 40), return_index=True)[1]] * 100).round(2).tolist()
+        for across in (x * 100).round(2).tolist()
     ]
 
 

@@ -7,6 +7,8 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import LinearSegmentedColormap, to_hex
 
+from normprobe.diagnosis.words import count as count
+
 
 @dataclass(frozen=True)
 class Pen:
@@ -53,8 +55,10 @@ _DEPTH = (
 )
 
 HEAT = colormaps["viridis"]
-#: Heatmap cells that hold a NaN or inf. Nothing in `HEAT` is near it.
-NONFINITE = "#ff3d6e"
+#: Heatmap cells that hold a NaN or inf are striped, since no one colour stands out to every eye.
+NONFINITE = ("#ff3d6e", "#ffd0dc")
+#: Cells that hold a 0, for which a log scale has no colour.
+ZERO = "#000000"
 
 
 def series(index: int) -> Pen:
@@ -63,9 +67,9 @@ def series(index: int) -> Pen:
     return replace(_SERIES[colour], dash=_DASHES[lap % len(_DASHES)])
 
 
-def ramp(index: int, count: int) -> Pen:
-    """The pen of one of `count` ordered things, such as blocks, depths or learning rates."""
-    light, dark = (to_hex(colours(index / max(count - 1, 1))) for colours in _DEPTH)
+def ramp(index: int, amount: int) -> Pen:
+    """The pen of one of `amount` ordered things, such as blocks, depths or learning rates."""
+    light, dark = (to_hex(colours(index / max(amount - 1, 1))) for colours in _DEPTH)
     return Pen(light, dark)
 
 
@@ -74,15 +78,24 @@ def number(value: float, digits: int = 3) -> str:
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else str(value)
     if value == 0 or 1e-3 <= abs(value) < 1e6:
-        if abs(value) >= 10**digits:
+        if abs(value) >= min(10**digits, 1000):
             return f"{value:,.0f}"
         return np.format_float_positional(value, digits, fractional=False, trim="-")
+    return scientific(value, digits)
+
+
+def scientific(value: float, digits: int = 3) -> str:
     mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
     return f"{float(mantissa):g}e{int(exponent)}"
 
 
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+def ratio(value: float) -> str:
+    """2.6×, or 1/940 when it is small."""
+    return f"1/{number(1 / value)}" if 0 < value < 0.1 else f"{number(value)}×"
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def printable(text: str) -> str:

@@ -9,8 +9,8 @@ from normprobe.record import METRICS, MODEL
 from normprobe.report.chart import Axis, Chart, Heatmap, Line, Lines, Mark
 from normprobe.report.subject import Group, Subject
 
-_CURVES = ("loss", "batch_loss", "grad_norm", "lr", "clip_factor", "loss_scale")
-_COMPARED = ("param_norm", "update_ratio", "distance")
+_CURVES = ("loss", "batch_loss", "grad_norm", "lr", "update_ratio", "clip_factor", "loss_scale")
+_COMPARED = ("param_norm", "distance")
 MOST_SCALARS = 12
 _MOST_MARKS = 3
 #: A loss that spans more than this factor gets a log axis, and so does a user's scalar.
@@ -20,6 +20,13 @@ HEATMAPS = {
     "grad_norm": ("gradient-heatmap", "Gradient over time"),
     "act_rms": ("activation-heatmap", "Activation scale over time"),
     "update_ratio": ("update-ratio", "Update ratio over time"),
+}
+
+
+_READING = {
+    "grad_norm": "A bright column is a spike, and a row that goes dark has lost its gradient.",
+    "act_rms": "Growth that starts in one block shows in that row and in all above it.",
+    "update_ratio": "It tells how far one step moves the weights, beside their size.",
 }
 
 
@@ -77,9 +84,7 @@ def heatmaps(subjects: Sequence[Subject], metric: str) -> Chart | None:
     if not panels:
         return None
     colours = " or ".join(dict.fromkeys(panel.colour.label for panel in panels))
-    caption = f"Colour: {colours}. Steps that share a column show their largest value."
-    if not all(np.all(panel.present) for panel in panels if panel.present is not None):
-        caption += " Blank cells were not measured."
+    caption = f"Colour is the {colours}, on a log scale. {_READING[metric]}"
     return Chart(*HEATMAPS[metric], panels, caption)
 
 

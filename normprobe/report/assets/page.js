@@ -94,7 +94,7 @@ addEventListener("scroll", hideTip);
 
 for (const entry of all(document, ".legend > span")) {
   const fade = (on) => () => {
-    for (const other of all(entry.closest("figure"), "[data-label]")) {
+    for (const other of all(entry.closest(".panel, figure"), "[data-label]")) {
       other.classList.toggle("faded", on && other.dataset.label !== entry.dataset.label);
     }
   };
@@ -152,6 +152,18 @@ for (const heading of all(document, "table:has(tbody tr:nth-child(3)) th")) {
   heading.tabIndex = 0;
   heading.addEventListener("click", () => sortBy(heading));
   heading.addEventListener("keydown", (event) => event.key === "Enter" && sortBy(heading));
+}
+
+// Links within the page. In a notebook's frame, following one would load the notebook itself.
+
+for (const link of all(document, 'a[href^="#"]')) {
+  link.addEventListener("click", (event) => {
+    const target = document.getElementById(link.getAttribute("href").slice(1));
+    target.closest("details")?.setAttribute("open", "");
+    if (window === top) return;
+    event.preventDefault();
+    scrollBy(0, target.getBoundingClientRect().top - 60);
+  });
 }
 
 const themeSwitch = document.getElementById("theme");
