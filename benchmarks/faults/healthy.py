@@ -124,8 +124,8 @@ def gradual_unfreezing(t: Training) -> None:
 
 @recipe
 def classifier_near_zero_loss(t: Training) -> bool:
-    if t.family.task not in ("causal", "masked") or t.family.name == "torch":
-        return False
+    if t.family.task not in ("causal", "masked") or t.family.name in ("torch", "olmoe"):
+        return False  # These have no classifier of sequences.
     t.model, t.steps = t.family.build("classes"), 210
     t.loss = lambda: batch_loss(t.model, "classes")
     return True
