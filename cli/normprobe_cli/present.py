@@ -26,8 +26,10 @@ def present(runs: Sequence["Run"], folder: Path, *, as_json: bool, fail_on: Leve
     from normprobe.report.terminal import summary_lines
     from normprobe.report.write import report_page
 
-    comparison = Comparison(subjects_of(runs))
-    page = write_page(report_page(comparison), folder)
+    # The spinner shows in a terminal only.
+    with Console(stderr=True).status("writing the report"):
+        comparison = Comparison(subjects_of(runs))
+        page = write_page(report_page(comparison), folder)
     if as_json:
         typer.echo(json.dumps({"report": str(page), **comparison.as_json()}, indent=2))
     else:
@@ -36,8 +38,10 @@ def present(runs: Sequence["Run"], folder: Path, *, as_json: bool, fail_on: Leve
         console = Console()
         if not console.is_terminal:
             console.width = 100
-        for part in summary_lines(comparison):
-            console.print(part)
+        with console.capture() as summary:
+            console.print(*summary_lines(comparison), sep="\n")
+        for line in summary.get().splitlines():
+            print(line.rstrip())
         typer.echo(f"Report: {printable(str(page))}")
     if fail_on and any(reaches(subject.findings, fail_on) for subject in comparison.subjects):
         raise typer.Exit(1)

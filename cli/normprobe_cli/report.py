@@ -24,13 +24,16 @@ def report(
 
     Give the run's own folder as --out to refresh the report beside it.
     """
+    from rich.console import Console
+
     from normprobe.record import prepare_folder
-    from normprobe.report.stored import copy_runs, holds_only, load_runs, run_folders
+    from normprobe.report.stored import copy_runs, is_home, load_runs, run_folders
 
     folders = run_folders(paths)
-    at_home = out is not None and holds_only(out, folders)
+    at_home = out is not None and is_home(out, folders)
     stem = folders[0].resolve().name if len(folders) == 1 else "comparison"
     folder = prepare_folder(out, overwrite=overwrite or at_home, stem=stem)
-    runs = load_runs(folders)
-    copy_runs(runs, folders, folder, overwrite=overwrite)
+    with Console(stderr=True).status("reading the steps"):
+        runs = load_runs(folders)
+        copy_runs(runs, folders, folder, overwrite=overwrite)
     present(runs, folder, as_json=as_json, fail_on=fail_on)

@@ -42,17 +42,30 @@ class Comparison:
         return tone, tone if self.alarming and len(self.subjects) > 1 else badge
 
     @property
-    def verdict(self) -> str:
+    def over_time(self) -> bool:
+        return any(len(subject.run.steps) > 1 for subject in self.subjects)
+
+    @property
+    def tells_partings(self) -> bool:
+        """Many snapshots are a survey of designs, which all part at once and to no surprise."""
+        return self.over_time or len(self.subjects) == 2
+
+    @property
+    def tally(self) -> str:
         runs, alarming = len(self.subjects), len(self.alarming)
         if runs == 1:
             return self.worst.review.verdict
         if alarming:
-            need = "needs" if alarming == 1 else "need"
-            worst = f"{self.worst.name}: {self.worst.review.verdict}"
-            return f"{alarming} of {runs} runs {need} attention. In {worst}"
+            return f"{alarming} of {runs} runs {'needs' if alarming == 1 else 'need'} attention."
         checked = sum(subject.status[0] == "good" for subject in self.subjects)
         rest = f"; {runs - checked} could not be checked" if checked < runs else ""
         return f"Nothing to act on in {count(checked, 'run')}{rest}."
+
+    @property
+    def verdict(self) -> str:
+        if len(self.subjects) == 1 or not self.alarming:
+            return self.tally
+        return f"{self.tally} In {self.worst.name}: {self.worst.review.verdict}"
 
     def as_json(self) -> dict[str, Any]:
         """`findings` gathers those of all runs, each with its run's name."""
@@ -74,8 +87,10 @@ class Comparison:
             "norms": [
                 ", ".join(dict.fromkeys(k.placement for k in s.stacks)) for s in self.subjects
             ],
-            "steps": [len(s.run.steps) for s in self.subjects],
-            "last loss": [summary.last_loss(s) for s in self.subjects],
+            "steps": [len(s.run.steps) if self.over_time else "" for s in self.subjects],
+            "last loss" if self.over_time else "loss": [
+                summary.last_loss(s) for s in self.subjects
+            ],
         }
         for stacks in pairings[:3]:
             which = f" ({next(iter(stacks.values())).name})" if len(pairings) > 1 else ""
@@ -89,7 +104,7 @@ class Comparison:
         return Grid(list(columns), list(zip(*columns.values(), strict=True)))
 
     def _parting_place(self, subject: Subject) -> str:
-        if subject is self.subjects[0]:
+        if subject is self.subjects[0] or not self.tells_partings:
             return ""
         if (parting := self.partings.get(subject)) is None:
             shared = np.isin(subject.run.steps, self.subjects[0].run.steps).any()

@@ -54,9 +54,8 @@ def by_depth(subjects: Sequence[Subject], name: str, title: str, *metrics: str) 
         points = sum(len(stack.blocks) for _, pairing in wanted for _, stack in pairing)
         shown = dict.fromkeys(own, int(common[-1]))
         steps = profiles.picker_steps(reduce(np.union1d, own.values()), common[-1:], points)
-        caption = "It opens at the last step that every run reached without a NaN." * (
-            len(steps) > 1
-        )
+        early = steps[-1] > common[-1]
+        caption = "Drawn at the last step that every run reached without a NaN." * bool(early)
     else:
         shown = {subject: int(subject.sound(steps)[-1]) for subject, steps in own.items()}
         steps, caption = [], "The runs share no step, so each is drawn at its own last."
@@ -64,7 +63,7 @@ def by_depth(subjects: Sequence[Subject], name: str, title: str, *metrics: str) 
     if len(metrics) > 1:
         stacks = len(paired_stacks(subjects)) > 1
         panels = [replace(p, title=f"{p.title}: " * stacks + p.y.label) for p in panels]
-    step = int(common[-1]) if steps else None
+    step = int(common[-1]) if steps and any(len(s.run.steps) > 1 for s in subjects) else None
     return Chart(name, title, panels, caption, steps=steps, step=step)
 
 

@@ -31,7 +31,7 @@ def comparison_page(comparison: Comparison) -> Page:
         sections=[
             Section("Runs", [comparison.table()]),
             Section("Findings", _findings(subjects, few)),
-            Section("Where they part", _partings(comparison, few)),
+            Section("Where they part", _partings(comparison, few and comparison.tells_partings)),
             Section("Keep in mind", [Bullets(caveats)] if caveats else []),
             Section.of(
                 "By depth",

@@ -173,4 +173,6 @@ def _chart(
         first = [p.line(steps[0], f"at the start (step {steps[0]:,})", theme.FAINT) for p in found]
         lines = [*(first if follows else []), *frames[steps.index(shown)]]
         drawn.append(Lines(panel.title, lines, panel.x, panel.y, frames=frames))
-    return Chart(name, title, drawn, caption, steps=steps, step=shown)
+    return Chart(
+        name, title, drawn, caption, steps=steps, step=shown if len(subject.run.steps) > 1 else None
+    )

@@ -20,6 +20,10 @@ class Cell:
     pen: Pen | None = None
 
 
+class Ratio(float):
+    """A number in a table that reads as 2.6× or 1/940."""
+
+
 @dataclass(frozen=True)
 class Grid:
     """A table. Numbers are formatted and aligned, and None reads "not measured"."""

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from normprobe.errors import NormProbeError
 from normprobe.report import svg, theme
 from normprobe.report.chart import Chart
-from normprobe.report.document import Card, Folded, Page, Part
+from normprobe.report.document import Card, Folded, Page, Part, Ratio
 from normprobe.report.figure_files import FOLDER, figure_names, write_figures
 from normprobe.report.plot import draw
 
@@ -73,6 +73,8 @@ def _render(page: Page, links: Sequence[str]) -> str:
 
 
 def _figure(value: float) -> str:
+    if isinstance(value, Ratio):
+        return theme.ratio(value)
     return f"{value:,}" if isinstance(value, Integral) else theme.number(float(value))
 
 

@@ -9,10 +9,11 @@ from matplotlib.colors import to_rgba, to_rgba_array
 from numpy.typing import NDArray
 
 from normprobe.report import theme
-from normprobe.report.chart import Axis, Chart, Heatmap, Line, Lines, Mark
+from normprobe.report.chart import Axis, Chart, Heatmap, Line, Lines
+from normprobe.report.pins import Pin, placed
 from normprobe.report.scale import Floats, Scale, Tick, floats
 from normprobe.report.theme import Pen
-from normprobe.report.thinning import bin_starts, extremes, pooled
+from normprobe.report.thinning import bin_starts, extremes, medians, pooled
 
 # What one chart may hold. These bound the size of the page, however long the run.
 _CHART_POINTS, _LINE_POINTS = 8_000, (24, 600)
@@ -20,9 +21,11 @@ _CHART_CELLS, _HEATMAP_COLUMNS = 14_000, (24, 300)
 _RASTER_WIDTH, _STRIPED_HEIGHT, _STRIPE = 900, 200, 9
 #: Signs for values off the scale stand at least this share of a panel apart.
 _SIGN_GAP = 0.04
-#: The share of a panel's height that one line of text takes.
-_TEXT_ROW = 0.08
+#: The share of a panel's height that is added for each label along its top.
+_LABEL_ROOM = 0.1
 _MOST_DOTS = 40
+#: A line with this many times the points that are kept of it is drawn with its trend.
+_DENSE = 3
 _MOST_NAMES_ACROSS = 32
 _MOST_WRITTEN_CELLS = 64
 
@@ -39,6 +42,8 @@ class Trace:
     at: Floats
     values: Floats
     band: tuple[Floats, Floats] | None
+    #: (x, y) of the running median of a line so dense that its extremes alone would be a blot.
+    trend: tuple[Floats, Floats] | None
 
     @property
     def width(self) -> float:
@@ -54,7 +59,8 @@ class Trace:
         drawn = np.isfinite(self.y)
         if self.line.style == "dots" or (self.line.style == "line" and len(drawn) <= _MOST_DOTS):
             return drawn
-        return drawn & ~np.r_[False, drawn[:-1]] & ~np.r_[drawn[1:], False]
+        padded = np.r_[False, drawn, False]
+        return drawn & ~padded[:-2] & ~padded[2:]
 
     @property
     def nonfinite(self) -> Floats:
@@ -103,17 +109,6 @@ class Raster:
 
 
 @dataclass(frozen=True)
-class Pin:
-    """A mark as drawn. Its label starts at (x, y), moved right and up by so many pixels."""
-
-    label: str
-    x: float | None
-    y: float | None
-    alarm: bool
-    label_at: tuple[float, float, float, float]
-
-
-@dataclass(frozen=True)
 class Plot:
     title: str
     x: Scale
@@ -146,6 +141,9 @@ class Drawing:
         traces = [trace for plot in self.plots for trace in plot.traces]
         rasters = [plot.raster for plot in self.plots if plot.raster]
         signs = {
+            "A long line is a running median, with its extremes in a lighter shade.": any(
+                trace.trend for trace in traces
+            ),
             "× along the top: NaN or inf.": any(len(t.nonfinite) for t in traces),
             "▾ along the bottom: 0 or less.": any(len(t.floored) for t in traces),
             "Red stripes: NaN or inf.": any(raster.has_nonfinite for raster in rasters),
@@ -163,8 +161,13 @@ class Drawing:
 
 
 def _listed(plots: Sequence[Plot]) -> list[Trace]:
-    traces = [trace for plot in plots for trace in plot.traces]
-    return list({t.line.label: t for t in traces if t.line.in_legend and t.line.label}.values())
+    """One trace for each label. It is empty only if all are, as at a step that lacks the metric."""
+    listed: dict[str, Trace] = {}
+    for trace in (trace for plot in plots for trace in plot.traces):
+        label = trace.line.label
+        if label and trace.line.in_legend and (len(trace.x) or label not in listed):
+            listed[label] = trace
+    return list(listed.values())
 
 
 def draw(chart: Chart) -> Drawing:
@@ -202,7 +205,7 @@ def _value_scales(chart: Chart) -> list[Scale]:
         ranges[group].append(floats([mark.y for mark in panel.marks if mark.y is not None]))
     # The labels of upright rules stand above the data.
     return [
-        Scale.fit(axis, ranges[group], pad).with_headroom(rules[group] * _TEXT_ROW * 1.3)
+        Scale.fit(axis, ranges[group], pad).with_headroom(rules[group] * _LABEL_ROOM)
         for group, axis, pad in groups
     ]
 
@@ -229,7 +232,11 @@ def _line_plot(panel: Lines, y: Scale, pens: dict[str, Pen], points: int) -> Plo
             band = y(floats(line.low)[kept]).clip(0, 1), y(floats(line.high)[kept]).clip(0, 1)
         heights[~np.isfinite(heights)] = np.nan
         pen = line.pen or pens[line.label]
-        return Trace(line, pen, x(at[kept]) + shift, heights, at[kept], values[kept], band)
+        trend = None
+        if line.style == "line" and band is None and len(at) > _DENSE * max(points, 128):
+            middles, usual = medians(x(at), values, points // 2)
+            trend = middles, y(usual)
+        return Trace(line, pen, x(at[kept]) + shift, heights, at[kept], values[kept], band, trend)
 
     # Dots of one category stand side by side, so that none hides another.
     apart = bool(panel.x.names) and all(line.style == "dots" for line in panel.lines)
@@ -241,7 +248,8 @@ def _line_plot(panel: Lines, y: Scale, pens: dict[str, Pen], points: int) -> Plo
         for frame in panel.frames
         if len(panel.frames) > 1
     ]
-    return Plot(panel.title, x, y, _placed(panel.marks, x, y), traces, frames)
+    pins = placed(panel.marks, x, y, [(each.x, each.y) for each in traces])
+    return Plot(panel.title, x, y, pins, traces, frames)
 
 
 def _heat_plot(panel: Heatmap, colour: Scale, most_columns: int) -> Plot:
@@ -270,7 +278,7 @@ def _heat_plot(panel: Heatmap, colour: Scale, most_columns: int) -> Plot:
             written.append((float(x(at[i])), float(y(j)), theme.number(values[i, j]), ink))
     spans = list(zip(at[starts].tolist(), at[stops].tolist(), strict=True))
     raster = Raster(colour, pixels, edges, spans, values, present, written, panel.keep)
-    return Plot(panel.title, x, y, _placed(panel.marks, x, y), raster=raster)
+    return Plot(panel.title, x, y, placed(panel.marks, x, y, []), raster=raster)
 
 
 def _pixels(cells: Floats, striped: NDArray[np.bool_], edges: Floats) -> NDArray[np.uint8]:
@@ -282,27 +290,3 @@ def _pixels(cells: Floats, striped: NDArray[np.bool_], edges: Floats) -> NDArray
     inks = (to_rgba_array(theme.NONFINITE) * 255).round()
     pixels[y, x] = inks[((x + y) % _STRIPE < _STRIPE // 3).astype(int)]
     return pixels
-
-
-def _placed(marks: Sequence[Mark], x: Scale, y: Scale) -> list[Pin]:
-    def place(scale: Scale, value: float | None) -> float | None:
-        fraction = np.nan if value is None else float(scale(value))
-        return float(np.clip(fraction, 0, 1)) if np.isfinite(fraction) else None
-
-    pins: list[Pin] = []
-    for mark in marks:
-        across, up = place(x, mark.x), place(y, mark.y)
-        side = -1 if across is None or across > 0.55 else 1
-        if across is not None and up is not None:
-            lift = -1 if up > 0.8 else 1
-            near = [p for p in pins if p.x is not None and p.y is not None]
-            near = [p for p in near if abs(p.label_at[1] - up) < _TEXT_ROW]
-            label_at = across, up, 13 * side, lift * (13 + 17 * len(near))
-        elif across is not None:
-            label_at = across, 1.0, 6 * side, -14 - 16 * sum(pin.y is None for pin in pins)
-        elif up is not None:
-            label_at = 1.0, up, -4, -10 if up > 0.9 else 10
-        else:
-            continue
-        pins.append(Pin(mark.label, across, up, mark.alarm, label_at))
-    return pins

@@ -20,7 +20,8 @@ from numpy.typing import ArrayLike
 
 from normprobe.report import theme
 from normprobe.report.chart import Chart, Lines
-from normprobe.report.plot import Drawing, Pin, Plot, Raster, Trace, draw
+from normprobe.report.pins import Pin
+from normprobe.report.plot import Drawing, Plot, Raster, Trace, draw
 from normprobe.report.theme import ALARM, GRID, INK, MUTED, shorten
 
 # Lengths are in points. The picture has _ZOOM pixels to the point.
@@ -79,7 +80,7 @@ def _figure(drawing: Drawing) -> Figure:
     chart, columns = drawing.chart, drawing.columns
     width = _WIDTH if columns < 3 else _WIDTH * 1.25
     inner = width - 2 * _MARGIN
-    at_step = f", at step {chart.step:,}" if len(chart.steps) > 1 else ""
+    at_step = f", at step {chart.step:,}" if chart.step is not None else ""
     title = textwrap.wrap(chart.title + at_step, int(inner / 10))
     caption = textwrap.wrap(f"{chart.caption} {drawing.key}".strip(), int(inner / 6.1))
     legend, cell = _flow(drawing.legend, inner), inner / columns
@@ -108,7 +109,7 @@ def _figure(drawing: Drawing) -> Figure:
 
 def _flow(traces: list[Trace], width: float) -> _Legend:
     placed, x, row = [], 0.0, 0
-    for trace in traces:
+    for trace in (trace for trace in traces if len(trace.x)):
         room = 42 + _LETTER * len(shorten(trace.line.label, 70))
         if x and x + room > width:
             x, row = 0.0, row + 1
@@ -192,7 +193,9 @@ def _trace(area: _Area, trace: Trace) -> None:
             shade = Polygon(outline, color=colour, alpha=0.16, lw=0, transform=area.transform)
             area.figure.add_artist(shade)
     if not dots:
-        area.line(trace.x, trace.y, **_stroke(trace))
+        area.line(trace.x, trace.y, alpha=0.3 if trace.trend else 1, **_stroke(trace))
+    if trace.trend:
+        area.line(*trace.trend, zorder=2.1, **_stroke(trace))
     for x, y, marker, size in (
         (trace.x[trace.dots], trace.y[trace.dots], "o", 6 if dots else 3.6),
         (trace.nonfinite, np.ones_like(trace.nonfinite), "x", 6),

@@ -125,7 +125,7 @@ def _logarithmic(low: float, high: float, multiples: list[tuple[int, ...]]) -> l
 def _alike(values: list[float]) -> list[str]:
     """The ticks of one axis share a notation."""
     if not all(value == 0 or 1e-4 <= abs(value) < 1e6 for value in values):
-        return [scientific(value, 5) if value else "0" for value in values]
+        return [f"{value:g}" if value in (0, 1) else scientific(value, 5) for value in values]
     return [f"{value:,.6g}" for value in values]
 
 

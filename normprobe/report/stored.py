@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from normprobe.errors import NormProbeError
-from normprobe.record import Run, load_run
+from normprobe.record import Run, erase_run, load_run
 from normprobe.record.storage import MANIFEST, holds_run
 from normprobe.report.subject import MOST_RUNS, distinct
 
@@ -19,6 +19,9 @@ def run_folders(paths: Sequence[Path]) -> list[Path]:
         folders += sorted(inside, key=_natural_order) or [path]
     if len(folders) > MOST_RUNS:
         raise NormProbeError(f"A report takes 1 to {MOST_RUNS} runs, and got {len(folders)}.")
+    for folder in folders:
+        if not holds_run(folder):
+            load_run(folder)  # It says what is wrong, before any long run is read.
     return folders
 
 
@@ -36,25 +39,31 @@ def load_runs(folders: Sequence[Path]) -> list[Run]:
     return runs
 
 
-def holds_only(out: Path, folders: Sequence[Path]) -> bool:
-    """Whether `out` is the home of these very runs, so that a report there replaces no run."""
+def is_home(out: Path, folders: Sequence[Path]) -> bool:
+    """Whether `out` holds these runs and no other results, so that a report there loses nothing."""
     sources = {folder.resolve() for folder in folders}
     out = out.expanduser().resolve()
-    return out in sources or all(source.parent == out for source in sources)
+    if holds_run(out):
+        return sources == {out}
+    inside = {found.parent.resolve() for found in out.glob(f"*/{MANIFEST}")}
+    return sources == inside and not (out / "results.json").exists()
 
 
 def copy_runs(runs: Sequence[Run], folders: Sequence[Path], out: Path, *, overwrite: bool) -> None:
     """Store one run in `out`, or several in a subfolder each. No source is ever written to."""
-    if holds_only(out, folders):
+    out, sources = out.resolve(), [folder.resolve() for folder in folders]
+    if len(runs) == 1:
+        if sources[0] != out and not is_home(out, sources):
+            runs[0].save(out, overwrite=overwrite)
         return
-    names = distinct(
-        [re.sub(r"[^\w.-]+", "-", r.info.name).strip("-.")[:60] or "run" for r in runs]
-    )
-    targets = [out / name for name in names] if len(runs) > 1 else [out]
-    sources = {folder.resolve() for folder in folders}
-    for run, target in zip(runs, targets, strict=True):
-        if target.resolve() not in sources:
-            run.save(target, overwrite=overwrite)
+    taken = [source.name for source in dict.fromkeys(sources) if source.parent == out]
+    away = [run for run, source in zip(runs, sources, strict=True) if source.parent != out]
+    names = [re.sub(r"[^\w.-]+", "-", run.info.name).strip("-.")[:60] or "run" for run in away]
+    for run, name in zip(away, distinct([*taken, *names])[len(taken) :], strict=True):
+        if (out / name).resolve() not in sources:
+            run.save(out / name, overwrite=overwrite)
+    if overwrite and holds_run(out) and out not in sources:
+        erase_run(out)  # Or it would pass for one of the runs of the new report.
 
 
 def _natural_order(path: Path) -> list[tuple[int, str]]:

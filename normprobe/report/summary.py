@@ -6,6 +6,7 @@ from typing import Any
 
 from normprobe.record import Stack
 from normprobe.report import about
+from normprobe.report.document import Ratio
 from normprobe.report.settled import settled_gradient
 from normprobe.report.subject import Group, Subject
 
@@ -40,10 +41,10 @@ def depth_tables(subject: Subject) -> list[DepthTable]:
     return tables
 
 
-def gradient_ratio(subject: Subject, stack: Stack) -> float | None:
+def gradient_ratio(subject: Subject, stack: Stack) -> Ratio | None:
     """The first block's gradient over the last block's, as the run ends."""
     settled = settled_gradient(subject, stack)
-    return None if settled is None else settled.ratio
+    return None if settled is None else Ratio(settled.ratio)
 
 
 def last_loss(subject: Subject) -> float | None:

@@ -22,12 +22,16 @@ def _points(x: Floats, y: Floats) -> list[str]:
     return [f"{a:.0f} {d:.0f}" for a, d in zip(across, down, strict=True)]
 
 
+def _polyline(x: Floats, y: Floats) -> str:
+    """It breaks where `y` is not finite."""
+    drawn = np.isfinite(y)
+    joined = np.r_[False, drawn[:-1]][drawn] if len(y) else drawn
+    points = _points(x[drawn], y[drawn])
+    return "".join((" " if j else "M") + point for j, point in zip(joined, points, strict=True))
+
+
 def paths(trace: Trace) -> dict[str, str]:
     """The trace's parts by their CSS class."""
-    drawn = np.isfinite(trace.y)
-    joined = np.r_[False, drawn[:-1]][drawn]
-    points = _points(trace.x[drawn], trace.y[drawn])
-    line = "".join((" " if j else "M") + point for j, point in zip(joined, points, strict=True))
     dots = _points(trace.x[trace.dots], trace.y[trace.dots])
     parts = {}
     if trace.band is not None:
@@ -37,7 +41,10 @@ def paths(trace: Trace) -> dict[str, str]:
             parts["whiskers"] = "".join(f"M{a} {b}" for a, b in zip(low, high, strict=True))
         elif low:
             parts["band"] = f"M{' '.join(low + high[::-1])}z"
-    parts["stroke"] = "" if trace.line.style == "dots" else line
+    line = "" if trace.line.style == "dots" else _polyline(trace.x, trace.y)
+    if trace.trend:
+        parts["extremes"], line = line, _polyline(*trace.trend)
+    parts["stroke"] = line
     # A round cap on a segment of no length is a dot that stretching cannot distort.
     parts["dots"] = "".join(f"M{point}h.01" for point in dots)
     return parts

@@ -13,9 +13,9 @@ from rich.text import Text
 
 from normprobe.report import about, summary
 from normprobe.report.comparison import Comparison
-from normprobe.report.document import Cell, Grid, Tone
+from normprobe.report.document import Cell, Grid, Ratio, Tone
 from normprobe.report.subject import Subject
-from normprobe.report.theme import count, number, printable, shorten
+from normprobe.report.theme import count, number, printable, ratio, shorten
 
 _STYLES: dict[Tone, str] = {
     "error": "bold red",
@@ -32,11 +32,15 @@ def summary_lines(comparison: Comparison) -> Iterator[RenderableType]:
     yield from _several(comparison) if others else _one(first)
     tone, badge = comparison.status
     yield Text()
-    yield Text.assemble((f"{badge}: ", _STYLES[tone]), _text(comparison.verdict, "bold"))
+    yield Text.assemble((f"{badge}: ", _STYLES[tone]), _text(comparison.tally, "bold"))
 
 
 def _text(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
+
+
+def _indented(text: str, style: str = "") -> Padding:
+    return Padding(_text(text, style), (0, 0, 0, 2), expand=False)
 
 
 def _one(subject: Subject) -> Iterator[RenderableType]:
@@ -52,9 +56,9 @@ def _one(subject: Subject) -> Iterator[RenderableType]:
         yield Text.assemble(
             (finding.severity, _STYLES[finding.severity]), " ", (finding.id, "bold")
         )
-        yield Padding(_text(finding.message), (0, 0, 0, 2), expand=False)
+        yield _indented(finding.message)
         if finding.severity != "note":
-            yield Padding(_text(finding.advice, "dim"), (0, 0, 0, 2), expand=False)
+            yield _indented(finding.advice, "dim")
     remarks = about.caveats(subject) + [
         f"Not measured at {count(len({entry.site for entry in entries}), 'site')}: {reason}"
         for reason, entries in list(about.unmeasured_by_reason(subject).items())[:_MOST_TABLES]
@@ -68,7 +72,8 @@ def _depth_table(subject: Subject, table: summary.DepthTable) -> Iterator[Render
     group, stack = table.group, table.group.stack
     facts = [f"step {table.step:,}"]
     if stack is not None:
-        facts[:0] = [count(len(stack.blocks), "block"), f"{stack.placement} norm placement"]
+        known = [f"{stack.placement} norm placement"] * (stack.placement != "unknown")
+        facts[:0] = [count(len(stack.blocks), "block"), *known]
     yield Text.assemble(_text(group.title, "bold"), (f"  {', '.join(facts)}", "dim"))
     rows = np.linspace(0, len(group.sites) - 1, _MOST_ROWS).round().astype(int).tolist()
     flagged = [f.block for f in subject.findings if f.stack == group.title and f.block is not None]
@@ -112,8 +117,8 @@ def _several(comparison: Comparison) -> Iterator[RenderableType]:
         yield Text.assemble(
             _text(f"{subject.name}: ", "bold"),
             (finding.id, _STYLES[finding.severity]),
-            _text(f": {subject.review.verdict}"),
         )
+        yield _indented(finding.message)
 
 
 def _table(grid: Grid) -> Table:
@@ -132,4 +137,4 @@ def _cell(value: Cell | str | float | None) -> Text:
         return _text(value.text, _STYLES[value.tone] if value.tone else "")
     if value is None or isinstance(value, str):
         return _text("–" if value is None else value)
-    return Text(number(value))
+    return Text(ratio(value) if isinstance(value, Ratio) else number(value))

@@ -30,6 +30,15 @@ def extremes(fractions: Floats, values: Floats, points: int) -> NDArray[np.intp]
     return np.unique(np.concatenate(kept))
 
 
+def medians(fractions: Floats, values: Floats, bins: int) -> tuple[Floats, Floats]:
+    """Each bin's middle, and the median of its finite values: NaN where it has none."""
+    starts = bin_starts(fractions, bins)
+    stops = np.r_[starts[1:], len(values)]
+    parts = (part[np.isfinite(part)] for part in np.split(values, starts[1:]))
+    found = [np.sort(part)[len(part) // 2] if len(part) else np.nan for part in parts]
+    return (fractions[starts] + fractions[stops - 1]) / 2, np.array(found)
+
+
 def pooled(
     values: Floats, present: NDArray[np.bool_], starts: NDArray[np.intp], *, largest: bool
 ) -> tuple[Floats, NDArray[np.bool_]]:

@@ -121,13 +121,18 @@ function showFrame(panel, index) {
   });
 }
 
-for (const picker of all(document, ".picker")) {
-  const input = picker.querySelector("input");
+for (const input of all(document, ".picker input")) {
+  const picker = input.parentElement;
   input.hidden = false;
   input.addEventListener("input", () => {
     const step = (+input.dataset.steps.split(" ")[input.value]).toLocaleString("en");
     picker.querySelector("output").textContent = input.ariaValueText = step;
-    for (const panel of all(picker.closest("figure"), ".panel")) showFrame(panel, input.value);
+    const figure = picker.closest("figure");
+    for (const panel of all(figure, ".panel")) showFrame(panel, input.value);
+    const drawn = all(figure, ".panel").flatMap((panel) => dataOf(panel).traces).filter((trace) => trace.at);
+    for (const entry of all(figure, ".legend > span")) {
+      entry.hidden = !drawn.some((trace) => trace.label === entry.dataset.label);
+    }
   });
 }
 
