@@ -1,6 +1,5 @@
 """`normprobe run`"""
 
-import os
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
@@ -31,10 +30,11 @@ def run(
     """
     from normprobe import NormProbeError
     from normprobe.integrations.script import run_script
+    from normprobe.probe.ranks import launched_rank
     from normprobe.record import prepare_folder
     from normprobe_cli.present import present
 
-    leads = int(os.environ.get("RANK", "0")) == 0
+    leads = launched_rank() == 0
     # Only rank 0 writes, and it may have begun before a slower rank looks.
     folder = prepare_folder(out, overwrite=overwrite or resume or not leads, stem=script.stem)
     with redirect_stdout(sys.stderr) if as_json else nullcontext():

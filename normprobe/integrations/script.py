@@ -32,6 +32,7 @@ class Finder:
     def __init__(self, attach: Callable[[nn.Module, list[Optimizer], int | None], Probe]) -> None:
         self.probe: Probe | None = None
         self._model: nn.Module | None = None
+        self._refusal: NormProbeError | None = None
         self._attach = attach
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._optimizers: weakref.WeakValueDictionary[int, Optimizer] = (
@@ -69,8 +70,17 @@ class Finder:
         if model is not None and optimizer in optimizers:
             if self.probe is not None:
                 self.probe.close()
-            self._model = model
-            self.probe = self._attach(model, optimizers, steps[-1] + 1 if steps else None)
+            self._model, self._refusal = model, None
+            try:
+                self.probe = self._attach(model, optimizers, steps[-1] + 1 if steps else None)
+            except NormProbeError as error:
+                # The model that the folder's run belongs to may be yet to come.
+                self.probe, self._refusal = None, error
+                optimizer.register_step_pre_hook(self._refuse)
+
+    def _refuse(self, *_: object) -> None:
+        if self._refusal is not None:
+            raise self._refusal
 
     def _largest_trained_model(self) -> nn.Module | None:
         held = {key for optimizer in self._optimizers.values() for key in _held(optimizer)}

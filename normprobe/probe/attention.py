@@ -128,7 +128,7 @@ def _with_heads(x: Tensor, masks: Masks) -> Tensor:
         return x.flatten(0, -4)
     x = x.reshape(-1, *x.shape[-2:])
     batch = len(masks[0][1]) if masks and len(x) % len(masks[0][1]) == 0 else len(x)
-    return x.unflatten(0, (batch, -1))
+    return x.reshape(batch, -1, *x.shape[1:])
 
 
 def _real_queries(x: Tensor, masks: Masks) -> Tensor:

@@ -77,7 +77,8 @@ def tap(hook: "ModuleHook", output: Any, inputs: Inputs) -> Any:
     fits = hook.fitting_masks(x)
     if len(fits) > 1 or x.numel() == 0:
         return output
-    return _replaced(output, x, _Tap.apply(x, hook.token, fits[0] if fits else None))
+    tapped = _Tap.apply(x, hook.token, fits[0] if fits else None)  # type: ignore[no-untyped-call]
+    return _replaced(output, x, tapped)
 
 
 def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:

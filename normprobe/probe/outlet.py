@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from normprobe.errors import NormProbeError, NormProbeWarning
-from normprobe.probe.ranks import Ranks, keep_to_one_rank, merge_ranks, wait_until
+from normprobe.probe.ranks import Ranks, keep_to_one_rank, launched_rank, merge_ranks, wait_until
 from normprobe.probe.tally import Statistics, Totals
 from normprobe.probe.values import StepReport, explain_gaps, metrics_of
 from normprobe.record import MODEL, Info, Layout, Recorder, Run, load_run
@@ -45,8 +45,9 @@ class Outlet:
         self.ranks = ranks
         self._folder = folder
         self._sinks = list(sinks)
+        follows = ranks.rank if ranks else launched_rank()
         try:
-            self._recorder = Recorder(layout, info, None if ranks and ranks.rank else folder)
+            self._recorder = Recorder(layout, info, None if follows else folder)
         except OSError as error:
             raise NormProbeError(f"Cannot write to {folder}: {error.strerror}.") from error
         self._held: tuple[StepReport, float] | None = None
@@ -63,13 +64,14 @@ class Outlet:
         """Rank 0 records for this rank."""
         return self.ranks is not None and self.ranks.together and self.ranks.rank > 0
 
-    def meet(self, ranks: Ranks) -> None:
+    def meet(self, ranks: Ranks | None) -> None:
         """Settle, before the first step, which rank writes the folder."""
-        ranks.meet()
+        if ranks is not None:
+            ranks.meet()
         with self._lock:
             self.ranks = ranks
-            if ranks.rank and (not ranks.together and ranks.is_lowest) != self._recorder.is_stored:
-                folder = None if self._recorder.is_stored else self._folder
+            folder = self._folder if ranks is None or ranks.is_lowest else None
+            if (folder is not None) != self._recorder.is_stored:
                 self._recorder.close()
                 self._recorder = Recorder(self._recorder.layout, self._recorder.info, folder)
             if self.follows:

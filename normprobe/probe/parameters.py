@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from normprobe.probe import private, shards
 from normprobe.probe.schedule import Tier
@@ -204,6 +205,6 @@ def _hook(parameter: nn.Parameter, hook: Callable[[Tensor], None]) -> Callable[[
         return lambda: None
     trainable = parameter.requires_grad
     parameter.requires_grad_(True)
-    handle = parameter.register_post_accumulate_grad_hook(hook)
+    handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
     parameter.requires_grad_(trainable)
     return handle.remove

@@ -182,6 +182,7 @@ def fsdp2_originals(groups: list[Any]) -> dict[int, nn.Parameter]:
     }
 
 
-def default_store() -> Any:
-    """The key-value store through which the ranks of the default group found each other."""
-    return torch.distributed.distributed_c10d._get_default_store()
+def prefixed_store(prefix: str) -> Any:
+    """A corner of the key-value store through which the default group's ranks found each other."""
+    groups: Any = torch.distributed.distributed_c10d
+    return groups.PrefixStore(prefix, groups._get_default_store())

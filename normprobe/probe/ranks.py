@@ -33,6 +33,12 @@ def in_a_job() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def launched_rank() -> int:
+    """What the launcher says, for a process that has not joined its group yet."""
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else 0
+
+
 class Ranks:
     """The n-th probe of one `kind` on each rank meets the n-th on the others."""
 
@@ -41,7 +47,7 @@ class Ranks:
         _meetings[kind] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"normprobe/{attempt}/{kind}/{_meetings[kind]}"
-        self._store: Any = dist.PrefixStore(prefix, private.default_store())
+        self._store: Any = private.prefixed_store(prefix)
         self._store.set(f"hello/{self.rank}", fingerprint)
         self.together = False
         #: The ranks hold different parameters, as pipeline stages do.

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -58,7 +59,7 @@ class ActivationReader:
         self._pass: Pass | None = None
         self._pass_is_open = False
         self._reached: list[Pass] = []
-        self._watcher: Watcher | None = None
+        self._watching = ExitStack()
         self._inner = InnerReader()
         self._joins = 0
         #: The last call to return inside a block that is no module call, and the joins then.
@@ -106,7 +107,7 @@ class ActivationReader:
                 self._leave(hook, kwargs, output)
             finally:
                 if not self._frames:
-                    self._stop_watching()
+                    self._watching.close()
         elif private.backward_task() >= 0 and not private.values_are_symbolic():
             self._recomputed(hook, None, output)
         elif hook is self._validating:
@@ -137,7 +138,7 @@ class ActivationReader:
     def close_pass(self) -> None:
         interrupted = bool(self._frames)
         self._frames.clear()
-        self._stop_watching()
+        self._watching.close()
         if self._pass is not None and self._pass_is_open:
             self._pass_is_open = False
             trace, self._pass.trace = self._pass.trace, None
@@ -196,8 +197,7 @@ class ActivationReader:
             self._pass_is_open, self._joins, self._anchor = True, 0, None
         self.plan.hooks.scope.masks = ()
         if self.plan.watching or self.plan.follows_joins:
-            self._watcher = Watcher(self._operation)
-            self._watcher.__enter__()
+            self._watching.enter_context(Watcher(self._operation))
 
     @guarded
     def _push(self, hook: ModuleHook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -355,8 +355,3 @@ class ActivationReader:
             # Tensor-parallel ranks that hold the same values must add up to one copy.
             if (replicas := self.plan.tensor_parallel / shards.shard_count(gradient)) != 1:
                 reading.gradient = reading.gradient / math.sqrt(replicas)
-
-    def _stop_watching(self) -> None:
-        if self._watcher is not None:
-            watcher, self._watcher = self._watcher, None
-            watcher.__exit__(None, None, None)

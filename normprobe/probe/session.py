@@ -71,8 +71,7 @@ class Session:
             layout = self._model.layout()
             names = " ".join(site.name for site in layout.of_kind("parameter"))
             self._ranks_key = info.kind, hashlib.sha256(names.encode()).hexdigest()
-            ranks = Ranks(*self._ranks_key) if in_a_job() else None
-            self.outlet = Outlet(layout, info, folder, sinks, ranks)
+            self.outlet = Outlet(layout, info, folder, sinks, self._join_ranks())
             # Also when the interpreter exits, or the model is gone.
             undo.callback(weakref.finalize(self, self.outlet.close))
             for remove in optimizers.attach(self):
@@ -255,9 +254,12 @@ class Session:
             self.outlet.release()
         return self._step
 
+    def _join_ranks(self) -> Ranks | None:
+        return Ranks(*self._ranks_key) if in_a_job() else None
+
     def _settle_numbering(self) -> None:
-        if self._last is None and in_a_job():
-            self.outlet.meet(self.outlet.ranks or Ranks(*self._ranks_key))
+        if self._last is None:
+            self.outlet.meet(self.outlet.ranks or self._join_ranks())
         step = self._numbering.settle(self.outlet.skipped_steps)
         if (ranks := self.outlet.ranks) is not None and ranks.together:
             self._numbering.continue_at(ranks.agree_on_step(step))

@@ -69,6 +69,15 @@ def test_the_command_reports_after_a_crash_and_replaces_a_run_only_when_told(tmp
     assert load_run(out).abandoned.empty
 
 
+def test_another_models_run_is_refused_at_the_first_step_and_kept(tmp_path):
+    out = tmp_path / "out"
+    run_script(write_script(tmp_path), [], out, replace=False, every=10)
+    other = write_script(tmp_path, body=SCRIPT.replace("deepcopy(Gpt())", "deepcopy(Gpt(depth=2))"))
+    with pytest.raises(NormProbeError, match="another model"):
+        run_script(other, [], out, replace=False, every=10)
+    assert load_run(out).steps.tolist() == [0, 1, 2]
+
+
 def test_a_script_that_is_missing_or_trains_nothing(tmp_path):
     with pytest.raises(NormProbeError, match="does not exist"):
         run_script(tmp_path / "none.py", [], tmp_path, replace=False, every=10)

@@ -81,7 +81,7 @@ def test_the_frame_and_its_parts():
     for steps in (1, [1, 7], range(1, 2), slice(1, None)):
         pd.testing.assert_frame_equal(run.select(metric="grad_rms", steps=steps), part)
     assert run.select(metric="attn_entropy").empty
-    with pytest.raises(NormProbeError, match="No metric 'grad'.*grad_norm"):
+    with pytest.raises(NormProbeError, match=r"No metric 'grad'.*grad_norm"):
         run.select(metric="grad")
 
 
