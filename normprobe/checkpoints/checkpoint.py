@@ -44,8 +44,8 @@ class Checkpoint:
     epoch: int | None = None
     config: dict[str, Any] = field(default_factory=dict)
     adapter: dict[str, Any] = field(default_factory=dict)
-    #: The Trainer's `log_history`.
-    log: list[dict[str, Any]] = field(default_factory=list)
+    #: By metric, the step and the value that the Trainer logged last.
+    logged: dict[str, tuple[float, float]] = field(default_factory=dict)
     #: The repository and the revision, if it came from the hub.
     hub: tuple[str, str | None] | None = None
     notes: list[str] = field(default_factory=list)
@@ -75,7 +75,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         epoch=find_count(entries, ["epoch"]),
         config=config,
         adapter=read_json(beside.get("adapter_config.json")) if _is_adapter(path) else {},
-        log=state.get("log_history") or [],
+        logged=_last_logged(state),
         notes=notes,
     )
     if not checkpoint.weights:
@@ -109,6 +109,20 @@ def read_json(path: Path | None) -> dict[str, Any]:
         return {}
     with naming_faults(path):
         return dict(json.loads(path.read_bytes()).items())
+
+
+def _last_logged(state: dict[str, Any]) -> dict[str, tuple[float, float]]:
+    """Each checkpoint repeats the whole log, so keeping it would take quadratic memory."""
+    return {
+        metric: (entry["step"], entry[key])
+        for entry in state.get("log_history") or []
+        for metric, key in (("loss", "loss"), ("lr", "learning_rate"))
+        if _is_number(entry, key) and _is_number(entry, "step")
+    }
+
+
+def _is_number(entry: Any, key: str) -> bool:
+    return isinstance(entry, dict) and isinstance(entry.get(key), int | float)
 
 
 def _is_adapter(path: Path) -> bool:

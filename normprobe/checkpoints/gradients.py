@@ -1,7 +1,7 @@
 """A snapshot of each checkpoint on one batch, joined into one run."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -62,14 +62,10 @@ def measure_gradients(
             values["batch_loss"] = values.pop("loss", {})
         values.update({metric: {MODEL: value} for metric, value in logged.get(step, {}).items()})
         if len(checkpoints) > 1:
-            weights = outline_of(loaded.model).parameters()
-            now = {
-                name: weights[name].detach().to("cpu", copy=True) for name in values["param_norm"]
-            }
+            now = _copy_weights(loaded.model, values["param_norm"], checkpoint)
             for metric, before in zip(DISTANCES, earlier, strict=False):
                 values[metric] = {name: float(distance(now[name], before[name])) for name in now}
             earlier.appendleft(now)
-            del weights
         for entry in shot.unmeasured:
             unused = builder.stock and entry.reason == reasons.NO_GRADIENT
             recorder.explain(entry.site, entry.metric, _UNUSED if unused else entry.reason, step)
@@ -92,6 +88,16 @@ def _running(model: nn.Module) -> Iterator[None]:
         raise CannotRunError(
             f"{type(model).__name__} failed on its batch ({cause_of(error)})"
         ) from error
+
+
+def _copy_weights(
+    model: nn.Module, names: Iterable[str], checkpoint: Checkpoint | None
+) -> dict[str, Tensor]:
+    """What the next checkpoints are compared with. An adapter's base is no part of them."""
+    weights = outline_of(model).parameters()
+    if checkpoint is not None and checkpoint.adapter:
+        names = [name for name in names if weights[name].requires_grad]
+    return {name: weights[name].detach().to("cpu", copy=True) for name in names}
 
 
 def _own_values(shot: Run) -> dict[str, dict[str, float]]:

@@ -19,6 +19,7 @@ from normprobe.checkpoints.series import Series, logged_scalars, open_series
 from normprobe.errors import NormProbeError
 from normprobe.record import Info, Run
 
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _GIVE_A_LOSS = " The function can return `(model, loss_fn)`, where `loss_fn(model)` is the loss."
 
 
@@ -128,19 +129,20 @@ def _stock_builder(
     _require("transformers")
     from normprobe.checkpoints.models.pretrained import Pretrained
 
-    def build(weights: Checkpoint) -> Pretrained:
+    def build(weights: Checkpoint, copies: int) -> Pretrained:
         builder = Pretrained(weights, materials, request.trust_remote_code)
         stored = sum(math.prod(tensor.shape) for tensor in set(weights.weights.values()))
-        _require_memory(stored or builder.count_parameters(), count, request.device)
+        _require_memory(stored or builder.count_parameters(), copies)
         return builder
 
     if not origin.adapter:
-        return build(origin)
+        # The weights, their gradients on a CPU, and for distances up to three more copies.
+        return build(origin, 1 + (request.device == "cpu") + (min(count, 3) if count > 1 else 0))
     _require("peft")
     from normprobe.checkpoints.models.adapted import Adapted, with_trained_head
 
     base = with_trained_head(_base_of(origin), origin)
-    return Adapted(build(base), base, origin)
+    return Adapted(build(base, copies=1), base, origin)
 
 
 def _base_of(adapter: Checkpoint) -> Checkpoint:
@@ -161,21 +163,23 @@ def _require(package: str) -> None:
         raise CannotRunError(f"{package} is not installed. Install `normprobe[transformers]`")
 
 
-def _require_memory(parameters: int, checkpoints: int, device: str) -> None:
+def _require_memory(parameters: int, copies: int) -> None:
     """Running out would end in the system killing the process, with no message."""
-    if not hasattr(os, "sysconf"):
-        return
-    # In float32: the weights, their gradients on a CPU, and for distances three more copies.
-    copies = 1 + (device == "cpu") + (min(checkpoints, 3) if checkpoints > 1 else 0)
-    needed, present = (
-        4 * parameters * copies,
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-    )
+    needed, present = 4 * parameters * copies, _memory()
     if needed > 0.8 * present:
         raise CannotRunError(
-            f"Running the model needs over {needed / 1e9:,.0f} GB of memory, and this machine has "
-            f"{present / 1e9:,.0f} GB"
+            f"Running the model needs over {needed / 1e9:,.1f} GB of memory, and this machine has "
+            f"{present / 1e9:,.1f} GB"
         )
+
+
+def _memory() -> float:
+    """The machine's bytes of memory, or the container's where that is less."""
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else "max"
+    return present if limit == "max" else min(present, int(limit))
 
 
 def usable_device(name: str) -> torch.device:

@@ -33,15 +33,21 @@ _MAX_DEPTH = 3
 
 def local_path(source: Source) -> Path | None:
     """The existing path that `source` names, or None for a hub id."""
+    if source == "":
+        raise NormProbeError("A source is empty. Is a shell variable not set?")
     path = Path(source).expanduser()
     with naming_faults(path):
         if path.exists():
             return path
+    if "://" in str(source):
+        raise NormProbeError(f"{source} is a URL. Give a path, or a hub id such as owner/name.")
     # A mistyped path should be reported as one, and not be sent to the hub.
-    is_path = path.name.lower().endswith(_SUFFIXES) or (path.parent.name and path.parent.exists())
-    if isinstance(source, str) and not is_path and hub.is_id(source):
-        return None
-    raise NormProbeError(f"{source} does not exist.")
+    is_file = path.name.lower().endswith((*_SUFFIXES, ".json"))
+    if not isinstance(source, str) or is_file or not hub.is_id(source):
+        raise NormProbeError(f"{source} does not exist.")
+    if "@" not in source and path.parent.name and path.parent.exists():
+        raise NormProbeError(f"{source} does not exist. For the hub model, write {source}@main.")
+    return None
 
 
 def find_checkpoints(source: Source) -> list[Checkpoint]:
@@ -80,8 +86,10 @@ def find_config(source: Source) -> Checkpoint:
     path = local_path(source)
     if path is None:
         return hub.fetch_config(str(source))
-    file = files_in(path).get("config.json") if path.is_dir() else path
-    if file is None or file.suffix.lower() != ".json":
+    folder = path if path.is_dir() else path.parent
+    is_config = path.suffix.lower() == ".json" and not path.name.lower().endswith(_SUFFIXES)
+    file = path if is_config else files_in(folder).get("config.json")
+    if file is None:
         raise NormProbeError(f"{source} has no config.json to make fresh weights from.")
     return Checkpoint(str(source), file.parent, {}, config=read_json(file))
 

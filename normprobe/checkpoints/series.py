@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import normpath
 from pathlib import Path
-from typing import Any
 
 from normprobe.checkpoints.checkpoint import Checkpoint
 from normprobe.checkpoints.contents import common_start
@@ -16,6 +15,7 @@ from normprobe.errors import NormProbeError
 
 _NAMED_STEP = re.compile(r"(?:steps?|iter(?:ation)?s?|updates?)[-_= ]?(\d{1,15})(k\b)?", re.I)
 _LONE_STEP = re.compile(r"(?:checkpoint|ckpt)[-_= ]?(\d{1,15})(\.[a-z.]+)?", re.I)
+_DIGITS = re.compile(r"\d+")
 # A number with decimals is a loss or a rate.
 _NUMBER = re.compile(r"(\d+\.\d+|\d{1,15}(?:k\b)?)")
 
@@ -60,6 +60,8 @@ def open_series(sources: Sequence[Source], steps: Sequence[int] | None = None) -
             _require_copy(kept, checkpoint, step)
             notes.append(f"{label} is left out: it is a copy of the checkpoint at step {step}.")
     series = Series(_title(found), dict(sorted(ordered.items())), [*dict.fromkeys(notes)], real)
+    if len(sources) == 1:
+        _require_one_folder(series.checkpoints, str(sources[0]))
     for checkpoint in series.checkpoints.values():
         _require_same_model(series.first, checkpoint)
     return series
@@ -70,19 +72,9 @@ def logged_scalars(series: Series) -> dict[int, dict[str, float]]:
     scalars: dict[int, dict[str, float]] = {}
     previous = -1
     for step, checkpoint in series.checkpoints.items():
-        scalars[step] = {
-            metric: entry[key]
-            for entry in checkpoint.log
-            if _is_number(entry, "step") and previous < entry["step"] <= (checkpoint.step or step)
-            for metric, key in (("loss", "loss"), ("lr", "learning_rate"))
-            if _is_number(entry, key)
-        }
+        scalars[step] = {m: value for m, (at, value) in checkpoint.logged.items() if at > previous}
         previous = checkpoint.step or step
     return scalars
-
-
-def _is_number(entry: Any, key: str) -> bool:
-    return isinstance(entry, dict) and isinstance(entry.get(key), int | float)
 
 
 def _lists_revisions(found: list[Checkpoint], steps: Sequence[int]) -> bool:
@@ -182,6 +174,22 @@ def _require_copy(kept: Checkpoint, other: Checkpoint, step: int) -> None:
         raise NormProbeError(
             f"{kept.name} and {other.name} are both at step {step}, with different weights. "
             "Name the checkpoints of one run, or give their steps with --steps."
+        )
+
+
+def _require_one_folder(checkpoints: dict[int, Checkpoint], source: str) -> None:
+    """version_0/step=100.ckpt and version_1/step=200.ckpt may be one run resumed, or two runs."""
+    homes = set()
+    for step, label in zip(checkpoints, _labels(list(checkpoints.values())), strict=True):
+        folders = label.split("/")
+        named = (n for n, part in enumerate(folders) if step in map(int, _DIGITS.findall(part)))
+        if (depth := next(named, None)) is not None:
+            homes.add("/".join(folders[:depth]) or ".")
+    if len(homes) > 1:
+        first, second, *_ = sorted(homes)
+        raise NormProbeError(
+            f"{source} holds checkpoints in several folders, such as {first} and {second}. Give "
+            "the folder of one run. If they are parts of one run, give each folder."
         )
 
 

@@ -208,4 +208,7 @@ def test_nothing_to_read(tmp_path):
     refused(tmp_path, "holds no checkpoint")
     refused(tmp_path / "absent", "does not exist")
     refused("absent.safetensors", "does not exist")
+    refused("absent/config.json", "does not exist")
     refused([], "No checkpoint")
+    refused("", "is empty")
+    refused("https://example.org/lab/tiny", "is a URL")

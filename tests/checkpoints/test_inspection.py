@@ -283,6 +283,11 @@ def test_a_model_that_cannot_be_run_gives_its_weights_and_the_reason(tmp_path, m
     (tmp_path / "config.json").write_text('{"model_type": "unheard-of"}')
     assert "no model of type 'unheard-of'" in reason(tmp_path)
     llama().save_pretrained(tmp_path / "large")
+    (tmp_path / "memory.max").write_text("10000\n")
+    monkeypatch.setattr(inspection, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    assert "of memory" in reason(tmp_path / "large")
+    (tmp_path / "memory.max").write_text("max\n")
+    assert "grad_norm" in inspect(tmp_path / "large").metrics
     monkeypatch.setattr(inspection.os, "sysconf", lambda name: 100)
     assert "of memory" in reason(tmp_path / "large")
 
@@ -301,6 +306,20 @@ def test_an_adapter_on_its_base(tmp_path):
     alone = inspect(tmp_path / "adapter")
     assert "base model cannot be read" in alone.info.notes[0]
     assert run.table("adapter_norm").at(0)[MODEL] == alone.table("adapter_norm").at(0)[MODEL] > 0
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_series_of_adapters_moves_only_the_adapter(tmp_path):
+    peft = pytest.importorskip("peft")
+    llama().save_pretrained(tmp_path / "base")
+    for step in (1, 2, 3):
+        base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
+        config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+        peft.get_peft_model(base, config).save_pretrained(tmp_path / f"lora/step{step}")
+    run, alone = inspect(tmp_path / "lora"), inspect(tmp_path / "lora", weights_only=True)
+    moved = alone.table("distance").at(3)[MODEL]
+    assert run.table("distance").at(3)[MODEL] == pytest.approx(moved, rel=1e-6)
+    assert "not-updating" not in [finding.id for finding in diagnose(run)]
 
 
 def test_an_adapter_that_brings_its_own_head(tmp_path):

@@ -122,6 +122,16 @@ def test_a_duplicate_checkpoint_is_found(tmp_path):
     ]
 
 
+def test_runs_in_neighbouring_folders_are_joined_only_when_named(tmp_path):
+    folders = [tmp_path / f"version_{n}/checkpoints" for n in range(2)]
+    for folder, step in zip(folders, (100, 200), strict=True):
+        folder.mkdir(parents=True)
+        torch.save(gpt(step).state_dict(), folder / f"epoch=3-step={step}.ckpt")
+    with pytest.raises(NormProbeError, match="such as version_0/checkpoints and version_1"):
+        scan_checkpoints(tmp_path)
+    assert scan_checkpoints(folders).steps.tolist() == [100, 200]
+
+
 def test_trainer_folders(trained):
     folder, model = trained
     run = scan_checkpoints(folder)
@@ -169,6 +179,14 @@ def test_hub_revisions(hub, sources):
     run = scan_checkpoints(sources)
     assert (run.steps.tolist(), run.info.name) == ([0, 512, 1000], "lab/tiny-70m")
     assert_norms(run, hub["step512"].named_parameters(), step=512)
+
+
+def test_a_hub_owner_that_is_also_a_folder(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lab").mkdir()
+    with pytest.raises(NormProbeError, match="write lab/tiny-70m@main"):
+        scan_checkpoints("lab/tiny-70m")
+    assert scan_checkpoints("lab/tiny-70m@step512").steps.tolist() == [512]
 
 
 def test_hub_revisions_that_do_not_exist(hub):

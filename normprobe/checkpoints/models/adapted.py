@@ -52,6 +52,8 @@ class Adapted:
             config = peft.PeftConfig.from_peft_type(**adapter.adapter)
             if config.is_prompt_learning:
                 raise CannotRunError("Prompt-learning adapters are not run")
+            # The base was built from tensors and has no name, which PEFT would warn about.
+            config.base_model_name_or_path = None
             config.inference_mode = False
             self._model = peft.get_peft_model(loaded.model, config)
         self._missing = loaded.missing

@@ -44,8 +44,8 @@ class Corpus:
         length = min(length, len(ids) // count)
         if len(ids) < count * _FEWEST_TOKENS and length < _FEWEST_TOKENS:
             raise NormProbeError(
-                f"{self.source} is too short: it has {len(ids)} tokens, and a batch needs "
-                f"{count * _FEWEST_TOKENS}."
+                f"{self.source} is too short: a batch needs {count * _FEWEST_TOKENS} tokens, and "
+                f"it has {len(ids)}."
             )
         return torch.tensor(ids[: count * length]).view(count, length)
 
