@@ -23,7 +23,7 @@ class Scale(StrEnum):
 def reproduce(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[STUDY]...", help="Default: post-ln-vanishing, pre-ln-mismatch."),
+        typer.Argument(metavar="STUDY", help="Default: post-ln-vanishing, pre-ln-mismatch."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Run every study.")] = False,
     listing: Annotated[bool, typer.Option("--list", help="List the studies and stop.")] = False,

@@ -12,6 +12,8 @@ from normprobe import NormProbeError
 from normprobe_cli.console import progress_bar
 from normprobe_cli.options import Device, FailOn, Json, Out, Overwrite
 
+_RATE = 1e-3
+
 
 class Stack(StrEnum):
     encoder = "encoder"
@@ -22,7 +24,7 @@ class Stack(StrEnum):
 
 Names = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[NAME]...", help="With none, list the variants and the inits."),
+    typer.Argument(metavar="NAME", help="With none, list the variants and the inits."),
 ]
 Depth = Annotated[int | None, typer.Option(metavar="N", help="Blocks in each stack.")]
 Width = Annotated[int, typer.Option(metavar="N", help="The width of the residual stream.")]
@@ -36,7 +38,9 @@ Init = Annotated[
 Steps = Annotated[
     int, typer.Option(min=0, metavar="N", help="Steps of Adam. 0 measures the initialization.")
 ]
-Rate = Annotated[float, typer.Option(metavar="RATE", help="Adam's learning rate.")]
+Rate = Annotated[
+    float | None, typer.Option(metavar="RATE", help=f"Adam's learning rate. Default: {_RATE}.")
+]
 WarmUp = Annotated[int, typer.Option(min=0, metavar="N", help="Steps over which the rate rises.")]
 Text = Annotated[
     Path | None, typer.Option(metavar="FILE", help="UTF-8 text. Default: Python's reference.")
@@ -52,7 +56,7 @@ def variants(
     stack: Kind = Stack.decoder,
     init: Init = "xavier",
     steps: Steps = 0,
-    lr: Rate = 1e-3,
+    lr: Rate = None,
     warm_up: WarmUp = 0,
     text: Text = None,
     seed: Seed = 0,
@@ -68,12 +72,14 @@ def variants(
         return
     if depth is None:
         raise NormProbeError("Give the number of blocks with --depth.")
+    if not steps and (lr is not None or warm_up):
+        raise NormProbeError("--lr and --warm-up apply to training. Give --steps too.")
     from normprobe.record import prepare_folder
 
     folder = prepare_folder(out, overwrite=overwrite, stem="variants")
 
     from normprobe.reference import STACK_KINDS, Config
-    from normprobe.studies.comparison import compare_variants, leak_notes, usual_heads
+    from normprobe.studies.comparison import compare_variants, leak_notes, store_runs, usual_heads
     from normprobe.studies.training import Recipe
     from normprobe_cli.present import present
 
@@ -81,13 +87,12 @@ def variants(
     config = Config(
         kind, depth, width, usual_heads(width) if heads is None else heads, init.lower()
     )
-    recipe = Recipe(steps, lr, warm_up) if steps else None
+    recipe = Recipe(steps, _RATE if lr is None else lr, warm_up) if steps else None
     with progress_bar() as on_progress:
         runs = compare_variants(
             names, config, recipe, text=text, seed=seed, device=device, on_progress=on_progress
         )
-    for run in runs:
-        run.save(folder / run.info.name if len(runs) > 1 else folder, overwrite=overwrite)
+    store_runs(runs, folder, overwrite=overwrite)
     for note in leak_notes([run.info.name for run in runs], config):
         typer.echo(f"{textwrap.fill(note, 100)}\n", err=as_json)
     present(runs, folder, as_json=as_json, fail_on=fail_on)

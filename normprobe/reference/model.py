@@ -19,9 +19,9 @@ from normprobe.reference.variants import find_variant
 class Transformer(nn.Module):
     """An encoder, a decoder-only model or an encoder-decoder, in one normalization design.
 
-    With the same `seed`, variants of the same shape start from the same random draws. `sample`
-    holds the arguments of one forward pass, for a variant that profiles itself (Admin); by
-    default that pass is on random tokens.
+    With the same `seed`, variants whose embeddings are alike start from the same random draws.
+    `sample` holds the arguments of one forward pass, for a variant that profiles itself (Admin);
+    by default that pass is on random tokens.
     """
 
     def __init__(

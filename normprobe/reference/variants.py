@@ -190,8 +190,8 @@ VARIANTS: dict[str, Variant] = {variant.name: variant for variant in _ROWS}
 
 
 def find_variant(name: str) -> Variant:
-    if name not in VARIANTS:
+    if name.lower() not in VARIANTS:
         close = get_close_matches(name.lower(), VARIANTS, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise NormProbeError(f"No variant {name!r}.{hint} `normprobe variants` lists them.")
-    return VARIANTS[name]
+    return VARIANTS[name.lower()]

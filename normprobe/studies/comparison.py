@@ -8,8 +8,9 @@ from normprobe.checkpoints import usable_device
 from normprobe.checkpoints.text import describe_text, read_text
 from normprobe.errors import NormProbeError
 from normprobe.probe import snapshot
-from normprobe.record import Run
-from normprobe.reference import Config, Transformer, Variant, find_variant
+from normprobe.record import Run, erase_run
+from normprobe.record.storage import holds_run
+from normprobe.reference import VARIANTS, Config, Transformer, Variant, find_variant
 from normprobe.studies.corpus import BATCH, LENGTH, OBJECTIVES, Corpus
 from normprobe.studies.jobs import OnProgress
 from normprobe.studies.machine import memory_bytes
@@ -47,7 +48,7 @@ def compare_variants(
     on_progress: OnProgress = lambda stage, done, total: None,
 ) -> list[Run]:
     """One run for each variant: of training under `recipe`, or with none a snapshot."""
-    variants = [find_variant(name) for name in dict.fromkeys(names)]
+    variants = list(dict.fromkeys(find_variant(name) for name in names))
     for variant in variants:
         variant.check(config)
     _require_room(config, recipe, on_cpu=usable_device(device).type == "cpu")
@@ -75,6 +76,17 @@ def compare_variants(
         info.data = f"{data}; {recipe}" if recipe else data
         info.notes += leak_notes([variant.name], config)
     return runs
+
+
+def store_runs(runs: Sequence[Run], folder: Path, *, overwrite: bool) -> None:
+    """One run goes into `folder`, and several into a subfolder each."""
+    places = [folder / run.info.name if len(runs) > 1 else folder for run in runs]
+    for run, place in zip(runs, places, strict=True):
+        run.save(place, overwrite=overwrite)
+    # A run of the comparison that this one replaces would otherwise pass for one of its own.
+    for place in (folder, *(folder / name for name in VARIANTS)):
+        if overwrite and place not in places and holds_run(place):
+            erase_run(place)
 
 
 def _require_room(config: Config, recipe: Recipe | None, *, on_cpu: bool) -> None:
