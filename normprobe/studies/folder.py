@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from normprobe.errors import NormProbeError
 from normprobe.record import prepare_folder
 from normprobe.report.page import REPORT
+from normprobe.studies.catalogue import all_studies
 from normprobe.studies.markdown import README, is_foreign
 
 RESULTS = "results.json"
@@ -60,6 +61,12 @@ def open_cache(folder: Path, ids: Sequence[str], setup: str, *, reuse: bool) -> 
         (cache / _UNFINISHED).write_text(json.dumps(list(ids)))
         yield cache
         (cache / _UNFINISHED).unlink()
+
+
+def other_reports(folder: Path) -> list[Path]:
+    """The subfolders with a report that is not a study's. The index links to them."""
+    found = (page.parent for page in folder.glob(f"*/{REPORT}"))
+    return sorted(path for path in found if path.name not in all_studies())
 
 
 def _was_cut_off(folder: Path, ids: Sequence[str], setup: str) -> bool:

@@ -3,12 +3,21 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from urllib.parse import quote
 
-from normprobe.studies.pages import CRITERIA_HEADER, RULE, charts_of, criterion_row, tally
+from normprobe.report.chart import Chart
+from normprobe.report.figure_files import FOLDER
+from normprobe.report.page import REPORT
+from normprobe.studies.overview import overview
+from normprobe.studies.pages import CRITERIA_HEADER, OTHERS, RULE, charts_of, criterion_row, tally
 from normprobe.studies.verdict import Result
 
 README = "README.md"
 _SIGNATURE = "<!-- Written by normprobe reproduce. Edits will be lost. -->"
+_ABOUT = (
+    "Each measures a published claim again on small models. Its page gives the setting and the "
+    f"criteria, and [{REPORT}]({REPORT}) is this index for a browser."
+)
 
 
 def is_foreign(path: Path) -> bool:
@@ -24,15 +33,16 @@ def study_markdown(result: Result, caveat: str, facts: Mapping[str, str]) -> str
     parts.append(_plain(result.measured))
     if result.reason is None:
         parts += [_plain(study.setting), caveat]
-        for chart in charts_of(result):
-            parts.append(f"![{_plain(chart.title)}](figures/{chart.name}.png)")
+        parts += [_image(chart) for chart in charts_of(result)]
         rows = [[_plain(cell) for cell in criterion_row(check)] for check in result.checks]
         parts += [f"## Verdict: {result.verdict}", _table(CRITERIA_HEADER, rows), RULE]
         parts += ["## How this setting differs", _bullets(study.differences), _facts(facts)]
     return _document(parts)
 
 
-def index_markdown(results: Sequence[Result], caveat: str, facts: Mapping[str, str]) -> str:
+def index_markdown(
+    results: Sequence[Result], caveat: str, facts: Mapping[str, str], others: Sequence[Path] = ()
+) -> str:
     rows = []
     for result in results:
         name = result.study.id
@@ -43,7 +53,25 @@ def index_markdown(results: Sequence[Result], caveat: str, facts: Mapping[str, s
         )
     table = _table(["study", "claim", "measured", "verdict", "figure"], rows)
     files = "Numbers are medians over seeds. [results.json](results.json) has every seed's value."
-    return _document(["# Studies", tally(results), caveat, table, f"{RULE} {files}", _facts(facts)])
+    parts = ["# Studies", f"{tally(results)} {_ABOUT}", caveat]
+    if chart := overview(results):
+        parts.append(_image(chart))
+    if others:
+        parts.append(f"{OTHERS}: {', '.join(_link(other) for other in others)}.")
+    return _document([*parts, table, f"{RULE} {files}", _facts(facts)])
+
+
+def _image(chart: Chart) -> str:
+    return f"![{_plain(chart.title)}]({FOLDER}/{chart.name}.png)"
+
+
+def _link(folder: Path) -> str:
+    """To its README if it has one, and else to its page and its figures, which GitHub can show."""
+    name, path = _plain(folder.name), quote(folder.name)
+    if (folder / README).is_file():
+        return f"[{name}]({path}/{README})"
+    figures = f" ([figures]({path}/{FOLDER}))" if (folder / FOLDER).is_dir() else ""
+    return f"[{name}]({path}/{REPORT}){figures}"
 
 
 def _document(parts: Sequence[str]) -> str:

@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from normprobe.report.chart import Chart
 from normprobe.report.document import Bullets, Card, Cell, Facts, Grid, Page, Part, Section, Tone
+from normprobe.report.page import REPORT
 from normprobe.report.theme import count, number
+from normprobe.studies.overview import overview
 from normprobe.studies.panels import coloured
 from normprobe.studies.verdict import Check, Result, Verdict
 
@@ -18,6 +21,7 @@ RULE = (
     "not-reproduced if none but controls do, and partly otherwise. The criteria were written "
     "before the study was first run."
 )
+OTHERS = "Other reports in this folder"
 _TONES: dict[Verdict, Tone] = {
     "reproduced": "good",
     "partly": "warning",
@@ -69,20 +73,25 @@ def study_page(result: Result, caveat: str, facts: Mapping[str, str]) -> Page:
     return Page(study.id, result.measured, sections, study.source, tone, result.verdict)
 
 
-def index_page(results: Sequence[Result], caveat: str, facts: Mapping[str, str]) -> Page:
+def index_page(
+    results: Sequence[Result], caveat: str, facts: Mapping[str, str], others: Sequence[Path]
+) -> Page:
     rows: list[list[Cell | str]] = []
     cards: list[Part] = []
     for result in results:
         study, tone = result.study, _TONES[result.verdict]
-        link = Cell(study.id, href=f"{study.id}/report.html")
+        link = Cell(study.id, href=f"{study.id}/{REPORT}")
         rows.append([link, study.claim, Cell(result.verdict, tone)])
         main = next((replace(chart, name=study.id) for chart in charts_of(result)), None)
         cards.append(
             Card(tone, result.verdict, study.id, result.measured, study.source, chart=main)
         )
+    claims = Grid(["study", "claim", "verdict"], rows, RULE)
+    links = [[Cell(other.name, href=f"{other.name}/{REPORT}")] for other in others]
     sections = [
-        Section("Claims", [*filter(None, [caveat]), Grid(["study", "claim", ""], rows, RULE)]),
+        Section.of("Claims", caveat or None, overview(results), claims),
         Section("Measured", cards),
+        Section.of(OTHERS, Grid(["report"], links) if links else None),
         Section("How it was made", [Facts(facts)]),
     ]
     return Page("Studies", tally(results), sections, "The papers' findings, measured again")

@@ -14,17 +14,30 @@ from normprobe.studies.study import Data, Floats
 BLOCK = Axis("block", "count")
 STEP = Axis("step", "count")
 DEPTH = Axis("blocks in the stack", "log")
-GRADIENT = Axis("gradient norm, second FFN matrix", "log")
-RATIO = Axis("gradient, first block / last block", "log")
+GRADIENT = Axis("gradient norm, 2nd FFN matrix", "log")
+RATIO = Axis("gradient, first / last block", "log")
 STREAM = Axis("stream RMS", "log")
-GAIN = Axis("nats gained over token frequencies", include=[0])
-VANISHING_MARK = Mark("vanishing", y=VANISHING)
+GAIN = Axis("gain, nats a token", include=[0])
+ABOUT_GAIN = (
+    "Gain is how far the held-out loss lies below that of token frequencies alone. Higher is "
+    "better, and a collapsed model has about 0."
+)
+VANISHING_MARK = Mark("vanishing below 1/30", y=VANISHING)
 _BASELINES = ("Post-LN", "Pre-LN")
 
 
 def pick(data: Data, name: str, arms: Sequence[str] = ()) -> dict[str, Floats]:
     """One reading of these arms; by default, of all that have it."""
     return {arm: data[arm][name] for arm in arms or data if name in data[arm]}
+
+
+def typical(values: Floats) -> str:
+    """The median over seeds, for a caption."""
+    return theme.number(float(np.median(values)), 2)
+
+
+def extent(values: Floats) -> str:
+    return f"{theme.number(values.min(), 2)} to {theme.number(values.max(), 2)}"
 
 
 def coloured(charts: Sequence[Chart]) -> list[Chart]:

@@ -17,7 +17,7 @@ from normprobe.record import load_run
 from normprobe.report.page import write_page
 from normprobe.studies import markdown, pages
 from normprobe.studies.catalogue import HEADLINE, all_studies, find_studies
-from normprobe.studies.folder import RESULTS, choose_folder, open_cache
+from normprobe.studies.folder import RESULTS, choose_folder, open_cache, other_reports
 from normprobe.studies.jobs import Job, OnProgress, gather, plan_jobs, run_jobs, slug
 from normprobe.studies.machine import cores
 from normprobe.studies.trial import SCALES
@@ -104,11 +104,11 @@ def _publish_study(whole: Reproduction, result: Result, jobs: Sequence[Job]) -> 
 
 
 def _publish_index(whole: Reproduction) -> None:
-    facts = _facts(whole, whole.results)
-    text = markdown.index_markdown(whole.results, whole.caveat, facts)
+    facts, others = _facts(whole, whole.results), other_reports(whole.folder)
+    text = markdown.index_markdown(whole.results, whole.caveat, facts, others)
     (whole.folder / markdown.README).write_text(text, encoding="utf-8")
     (whole.folder / RESULTS).write_text(json.dumps(whole.to_json(), indent=1) + "\n")
-    write_page(pages.index_page(whole.results, whole.caveat, facts), whole.folder)
+    write_page(pages.index_page(whole.results, whole.caveat, facts, others), whole.folder)
 
 
 def _facts(whole: Reproduction, results: Sequence[Result]) -> dict[str, str]:

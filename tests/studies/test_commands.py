@@ -7,6 +7,7 @@ import torch
 
 from normprobe import NormProbeError, load_run
 from normprobe.record import MODEL
+from normprobe.record.storage import MANIFEST
 from normprobe.reference import STACK_KINDS, VARIANTS, Config
 from normprobe.studies import HEADLINE, Recipe, all_studies, compare_variants, jobs, reproduce
 from normprobe_cli.app import main
@@ -54,6 +55,8 @@ def test_reproduce_runs_the_headline_studies_and_keeps_its_results(normprobe, tm
     assert json.loads(out) == json.loads(stored)
     assert [study["id"] for study in json.loads(out)["studies"]] == list(HEADLINE)
     assert len(load_run("out/post-ln-vanishing/post-ln-in-training").steps) > 1
+    assert "(figures/findings.png)" in (tmp_path / "out/README.md").read_text()
+    assert (tmp_path / "out/figures/findings.png").is_file()
     code, out, err = normprobe(line)
     assert (code, out) == (2, "")
     assert "--overwrite" in err
@@ -113,6 +116,19 @@ def test_a_second_reproduction_cannot_share_the_folder(tmp_path):
         reproduce(QUICK, tmp_path, scale="toy", on_progress=intrude)
 
 
+def test_another_report_in_the_folder_is_linked_and_left_alone(normprobe, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in other.rglob("*") if path.is_file()}
+
+    normprobe("variants rezero --depth 1 --width 8 --out o/mine")
+    other = (tmp_path / "o/mine").rename(tmp_path / "o/my [run]")
+    before = contents()
+    reproduce(QUICK, other.parent, scale="toy", overwrite=True)
+    assert contents() == before
+    for index in ("README.md", "report.html"):
+        assert "my%20%5Brun%5D/report.html" in (other.parent / index).read_text()
+
+
 def test_a_readme_of_the_users_is_never_replaced(normprobe, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     code, _, err = normprobe("reproduce --out . --overwrite")
@@ -135,6 +151,7 @@ def test_a_readme_of_the_users_is_never_replaced(normprobe, tmp_path):
         ("variants pre-ln --depth 2 --heads 3", "multiple"),
         ("variants pre-ln --depth 2 --init he", "No init"),
         ("variants pre-ln --depth 2 --steps 1 --lr nan", "learning rate"),
+        ("variants pre-ln --depth 2 --lr 0.01", "Give --steps"),
         ("variants pre-ln --depth 2 --text absent.txt", "absent.txt"),
     ],
 )
@@ -161,6 +178,19 @@ def test_variants_reports_each_run_and_says_which_leaks(stack, leaks, normprobe,
     assert load_run("o/batchnorm").info.name == "batchnorm"
     for text in (out, (tmp_path / "o/report.html").read_text()):
         assert ("batchnorm leaks future tokens" in text) == leaks
+
+
+def test_overwrite_leaves_no_run_of_the_earlier_comparison(normprobe, tmp_path):
+    def stored():
+        return sorted(path.parent.name for path in tmp_path.rglob(MANIFEST))
+
+    shape = "--depth 1 --width 8 --out o --overwrite"
+    normprobe(f"variants rezero {shape}")
+    load_run("o").save("o/mine")
+    normprobe(f"variants Pre-LN pre-ln DyT {shape}")
+    assert stored() == ["dyt", "mine", "pre-ln"]
+    normprobe(f"variants admin {shape}")
+    assert stored() == ["mine", "o"]
 
 
 def test_variants_finds_the_vanishing_decoder(normprobe):

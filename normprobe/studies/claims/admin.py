@@ -10,7 +10,7 @@ from torch import Tensor
 from normprobe.reference import Transformer
 from normprobe.report.chart import Axis, Chart
 from normprobe.studies.corpus import Batch
-from normprobe.studies.panels import along, pick
+from normprobe.studies.panels import along, guide, pick
 from normprobe.studies.readings import positions, r_squared
 from normprobe.studies.study import Criterion, Data, Floats, Readings, Study
 from normprobe.studies.trial import Trial
@@ -56,13 +56,16 @@ def _amplification(design: str, data: Data) -> Floats:
 
 
 def _charts(data: Data) -> list[Chart]:
-    change, depths = Axis("mean square change / 1e-8"), positions(data["Admin"]["change"])[None]
+    label, blocks = "mean square change / 1e-8", Axis("blocks, N", "log")
+    depths = positions(data["Admin"]["change"])[None]
+    linear = guide("∝ N", depths[0], np.median(data["Post-LN"]["change"][:, 0]) * depths[0])
     everything, calm = pick(data, "change"), pick(data, "change", ["Admin", "Pre-LN"])
     panels = [
-        along("Against N", everything, change, Axis("blocks, N", "count"), depths),
-        along("Against log N", calm, change, Axis("blocks, N", "log"), depths),
+        along("All three", everything, Axis(label, "log"), blocks, depths, guides=[linear]),
+        along("Pre-LN and Admin", calm, Axis(label), blocks, depths),
     ]
-    return [Chart("admin", "The output's change when each weight moves by 1e-4", panels, "", False)]
+    caption = "Growth as N runs parallel to the dashed line, and as log N is straight on the right."
+    return [Chart("admin", "The output's change when each weight moves by 1e-4", panels, caption)]
 
 
 STUDY = Study(
@@ -91,13 +94,15 @@ STUDY = Study(
         ),
     ],
     measured="At full depth Post-LN's output changes {3}× as much as Pre-LN's and {4}× as much as "
-    "Admin's. R² of log N minus that of N: {0} for Post-LN, {1} for Pre-LN and {2} for Admin.",
+    "Admin's. A fit to log N beats a fit to N by {1} in R² for Pre-LN, {2} for Admin and {0} for "
+    "Post-LN.",
     charts=_charts,
     setting="An encoder of 100 blocks, width 64, Xavier init, in float64. Every block matrix moves "
     f"by ±1e-4 with random signs, {_NUDGES} times a seed. The probe does not record the output's "
     "change, so it is taken from the model.",
     differences=[
-        "The paper's width is 512. A narrow model's curve is rougher.",
+        "The paper's width is 512. In a model this narrow Post-LN's curve is rough and differs "
+        "widely between seeds, so its shape is the weakest evidence here.",
         "Admin is profiled as in the authors' code, which counts the input's variance too.",
         "BLEU on WMT is out of reach on a CPU.",
     ],

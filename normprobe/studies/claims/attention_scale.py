@@ -14,7 +14,7 @@ from normprobe.studies.study import Criterion, Data, Floats, Readings, Study
 from normprobe.studies.trial import Trial
 
 _WIDTHS = (32, 64, 128, 256, 512)
-_WITH, _WITHOUT = "with √d", "without"
+_WITH, _WITHOUT = "with √d", "without √d"
 
 
 @torch.no_grad()
@@ -57,12 +57,16 @@ def _charts(data: Data) -> list[Chart]:
     panels = [
         along(title, pick(data, name), Axis(label, "log"), width, widths)
         for title, name, label in (
-            ("Logits divided by √d", "logit", "largest attention logit"),
+            ("Attention logits", "logit", "largest attention logit"),
             ("The softmax's gradient", "slope", "1 − Σp², median query"),
-            ("Embeddings times √d", "stream", "RMS entering the first block"),
+            ("Embeddings", "stream", "RMS entering the first block"),
         )
     ]
-    return [Chart("attention-scale", "With and without the factors of √d", panels)]
+    caption = (
+        "Logits are divided by √d, and embeddings multiplied by it. 1 − Σp² is the trace of the "
+        "softmax's Jacobian, which is 0 where it passes no gradient."
+    )
+    return [Chart("attention-scale", "With and without the factors of √d", panels, caption)]
 
 
 STUDY = Study(
@@ -103,8 +107,8 @@ STUDY = Study(
         ),
     ],
     measured="In the widest model the softmax's Jacobian has trace {0} with the division and {3} "
-    "without. Scaled embeddings start the stream within {2} of RMS 1; unscaled, it goes as width "
-    "to the {4}.",
+    "without. Scaled embeddings start the stream within {2} of RMS 1; unscaled, it goes as "
+    "width^{4}.",
     charts=_charts,
     setting="Pre-LN, 2 blocks, widths 32 to 512, Xavier init, at initialization. Attention is that "
     "of an encoder with one head. The probe does not record the softmax's Jacobian, so it is taken "

@@ -46,7 +46,7 @@ def _charts(data: Data) -> list[Chart]:
     path = along(
         "Backward through the last block",
         pick(data, "path", ["Post-LN"]),
-        Axis("gradient, over that at the block's output"),
+        Axis("relative gradient norm"),
         Axis(names=_STOPS),
     )
     return [
@@ -54,7 +54,9 @@ def _charts(data: Data) -> list[Chart]:
             "b2t",
             "The decoder's gradient, and where in a block it is lost",
             [along("Decoder at initialization", pick(data, "decoder"), GRADIENT), path],
-            "On the right, each step down to a sum crosses a LayerNorm.",
+            "Right: Post-LN's gradient on its way from the block's output, through the FFN, "
+            "cross-attention and self-attention sub-layers. Each step to a residual sum crosses a "
+            "LayerNorm, and each step to an input adds what came back through the branch.",
         )
     ]
 

@@ -1,11 +1,12 @@
 """DeepNorm bounds the change that one optimizer step makes to the model's output."""
 
 from functools import partial
+from itertools import product
 
 import torch
 
 from normprobe.report.chart import Axis, Chart
-from normprobe.studies.panels import DEPTH, along, pick
+from normprobe.studies.panels import DEPTH, along, pick, typical
 from normprobe.studies.readings import log_slope
 from normprobe.studies.study import Criterion, Data, Floats, Readings, Study
 from normprobe.studies.trial import Trial
@@ -14,6 +15,7 @@ _DEPTHS = (6, 12, 25, 50, 100)
 _OPTIMIZERS = {"SGD": torch.optim.SGD, "Adam": torch.optim.Adam}
 # So small that even the deepest Post-LN output moves in proportion, far from its ceiling of √2.
 _RATE = 1e-7
+_MATRICES = ", matrices only"
 
 
 def _updates(variant: str, depth: int, trial: Trial) -> dict[str, float]:
@@ -23,13 +25,14 @@ def _updates(variant: str, depth: int, trial: Trial) -> dict[str, float]:
     batch = trial.batch(model)
     batch.loss(model).backward()
     weights = [parameter for stack in model.stacks for parameter in stack.parameters()]
+    moved = {"": weights, _MATRICES: [weight for weight in weights if weight.ndim == 2]}
     readings = {"depth": float(model.config.depth)}
     with torch.no_grad():
         start, before = [weight.clone() for weight in weights], model.features(*batch.inputs)
-        for name, optimizer in _OPTIMIZERS.items():
-            optimizer(weights, lr=_RATE).step()
+        for (name, optimizer), which in product(_OPTIMIZERS.items(), moved):
+            optimizer(moved[which], lr=_RATE).step()
             change = model.features(*batch.inputs) - before
-            readings[name] = float(change.square().mean().sqrt()) / _RATE
+            readings[name + which] = float(change.square().mean().sqrt()) / _RATE
             for weight, value in zip(weights, start, strict=True):
                 weight.copy_(value)
     return readings
@@ -49,9 +52,20 @@ def _share(optimizer: str, data: Data) -> Floats:
 
 
 def _charts(data: Data) -> list[Chart]:
-    change, depths = Axis("RMS change of the output / rate", "log"), data["Post-LN"]["depth"]
-    panels = [along(name, pick(data, name), change, DEPTH, depths) for name in _OPTIMIZERS]
-    return [Chart("deepnorm", "The model's update after one step", panels, shared=False)]
+    change, depths = Axis("output's RMS change / rate", "log"), data["Post-LN"]["depth"]
+    whole, matrices = (
+        [along(n + which, pick(data, n + which), change, DEPTH, depths) for n in _OPTIMIZERS]
+        for which in ("", _MATRICES)
+    )
+    sgd, adam = (typical(_exponent("DeepNorm", name + _MATRICES, data)) for name in _OPTIMIZERS)
+    caption = (
+        f"DeepNorm's exponent against depth is then {sgd} under SGD and {adam} under Adam. This "
+        "measurement was added after the first run, and does not count toward the verdict."
+    )
+    return [
+        Chart("deepnorm", "The model's update after one step", whole, shared=False),
+        Chart("matrices-only", "With gains and biases held still", matrices, caption, shared=False),
+    ]
 
 
 STUDY = Study(
@@ -82,15 +96,16 @@ STUDY = Study(
             ),
         )
     ],
-    measured="Under SGD the update grows as depth to the {0} with DeepNorm and to the {2} with "
-    "Post-LN; under Adam, to the {3} and the {5}. In the deepest model DeepNorm's is {1} (SGD) and "
-    "{4} (Adam) of Post-LN's.",
+    measured="In the deepest model DeepNorm's update is {1} of Post-LN's under SGD, and {4} under "
+    "Adam. It goes as depth^{0} under SGD (Post-LN: depth^{2}) and as depth^{3} under Adam "
+    "(Post-LN: depth^{5}).",
     charts=_charts,
     setting="Encoder-decoders of 6+6 to 100+100 blocks at the paper's own small size: width 64, "
-    "FFN width 128, 2 heads, Xavier init. One step on the blocks' weights, in float64. The probe "
-    "does not record the output's change, so it is taken from the model.",
+    "FFN width 128, 2 heads, Xavier init. One step on all the blocks' parameters, in float64. The "
+    "probe does not record the output's change, so it is taken from the model.",
     differences=[
-        "The bound is derived for SGD. The paper checks Adam by experiment only.",
+        "The bound is derived for SGD on the branches' matrices. The criteria are for a whole "
+        "step, which also moves biases and the norms' gains. The paper checks Adam by experiment.",
         "The 1,000-layer translation models are out of reach on a CPU.",
     ],
 )

@@ -3,7 +3,7 @@
 from functools import partial
 
 from normprobe.report.chart import Axis, Chart
-from normprobe.studies.panels import along, pick
+from normprobe.studies.panels import along, extent, pick
 from normprobe.studies.readings import angles, damage
 from normprobe.studies.study import Criterion, Data, Floats, Readings, Study
 from normprobe.studies.training import Recipe
@@ -19,6 +19,7 @@ def _measure(variant: str, trial: Trial) -> Readings:
     return {
         "initial": initial,
         "trained": angles(trial.snapshot(model)),
+        "gain": trial.gain(model),
         "damage": damage(trial, model, [[index] for index in range(model.config.depth)]),
     }
 
@@ -31,13 +32,18 @@ def _late_over_early(design: str, name: str, data: Data) -> Floats:
 
 
 def _charts(data: Data) -> list[Chart]:
-    turn = Axis("degrees between input and output", include=[0])
+    turn = Axis("turn of the stream, degrees", include=[0])
     panels = [
         along("At initialization", pick(data, "initial"), turn),
         along("After training", pick(data, "trained"), turn),
         along("Skipped after training", pick(data, "damage"), Axis("rise in held-out loss, nats")),
     ]
-    return [Chart("effective-depth", "How much each block does", panels)]
+    post, pre = (extent(data[name]["gain"]) for name in ("Post-LN", "Pre-LN"))
+    caption = (
+        f"After training, Pre-LN beats token frequencies by {pre} nats and Post-LN by {post}. A "
+        "model near 0 has collapsed, and then skipping a block costs it little."
+    )
+    return [Chart("effective-depth", "How much each block does", panels, caption)]
 
 
 STUDY = Study(

@@ -26,7 +26,7 @@ def _exponent(arm: str, data: Data) -> Floats:
 
 
 def _charts(data: Data) -> list[Chart]:
-    square, depths = Axis("mean square after the last block", "log"), data["plain"]["depth"]
+    square, depths = Axis("final mean square", "log"), data["plain"]["depth"]
     panels = [
         along("By depth", pick(data, "final"), square, DEPTH, depths),
         along("Along the deepest model", pick(data, "deepest"), STREAM),
@@ -55,8 +55,8 @@ STUDY = Study(
             control=True,
         ),
     ],
-    measured="The stream's final mean square goes as depth to the {0} with the scaling, and to "
-    "the {1} without it.",
+    measured="The stream's final mean square goes as depth^{0} with the scaling, and as "
+    "depth^{1} without it.",
     charts=_charts,
     setting="Pre-LN decoder-only models of 6 to 96 blocks, width 64, at initialization.",
     differences=[

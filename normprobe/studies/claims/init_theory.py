@@ -55,7 +55,7 @@ def _charts(data: Data) -> list[Chart]:
     lemma = along(
         "Lemma 2",
         pick(data, "mean square"),
-        Axis("mean square of the residual sum", "log"),
+        Axis("residual sum, mean square", "log"),
         guides=[
             guide("theory", layers - 1, bound)
             for bound in (1.5 + 0 * layers, 1 + layers / 2, 1 + 3 * layers / 2)
@@ -64,13 +64,14 @@ def _charts(data: Data) -> list[Chart]:
     theorem = along(
         "Theorem 1",
         pick(data, "last gradient"),
-        Axis("gradient norm of the last FFN matrix", "log"),
+        Axis("gradient norm, last FFN matrix", "log"),
         DEPTH,
         depths,
         guides=[guide("theory", depths[0], start * np.sqrt(depths[0, 0] / depths[0]))],
     )
     caption = (
-        "Dashed: 3/2 for Post-LN, and 1 + l/2 to 1 + 3l/2 for Pre-LN (left); 1/√depth (right)."
+        "Dashed, left: 3/2 for Post-LN, and the bounds 1 + k/2 and 1 + 3k/2 for Pre-LN after k "
+        "blocks. Right: 1/√depth, drawn through the first point."
     )
     return [Chart("init-theory", "Theory beside measurement", [lemma, theorem], caption)]
 
@@ -112,8 +113,8 @@ STUDY = Study(
             below=-0.35,
         ),
     ],
-    measured="Post-LN's mean square is {0}. Pre-LN's is at least {1} of its lower bound and at "
-    "most {2} of its upper. The last gradient goes as depth to the {3} in Post-LN, and to the {4} "
+    measured="Post-LN's mean square is {0}. Pre-LN's is at least {1}× its lower bound and at "
+    "most {2}× its upper. The last gradient goes as depth^{3} in Post-LN, and as depth^{4} "
     "in Pre-LN.",
     charts=_charts,
     setting="The paper's theory model: one head, uniform attention, square Gaussian matrices, "

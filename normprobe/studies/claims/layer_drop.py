@@ -4,7 +4,7 @@ from functools import partial
 
 from normprobe.reference.stacks import DroppingStack
 from normprobe.report.chart import Axis, Chart
-from normprobe.studies.panels import GAIN, along, dots, pick
+from normprobe.studies.panels import ABOUT_GAIN, GAIN, along, dots, pick
 from normprobe.studies.readings import damage
 from normprobe.studies.study import Criterion, Data, Floats, Readings, Study
 from normprobe.studies.training import Recipe
@@ -36,7 +36,8 @@ def _charts(data: Data) -> list[Chart]:
         dots("Every second block skipped", pick(data, "half"), rise),
         dots("Intact", pick(data, "gain"), GAIN),
     ]
-    return [Chart("layer-drop", "Skipping blocks of a trained model", panels, shared=False)]
+    caption = f"layer-drop is Pre-LN trained with blocks dropped at random. {ABOUT_GAIN}"
+    return [Chart("layer-drop", "Skipping blocks of a trained model", panels, caption)]
 
 
 STUDY = Study(
@@ -68,13 +69,15 @@ STUDY = Study(
             control=True,
         ),
     ],
-    measured="Skipping one block costs Pre-LN {0} nats on average, and Post-LN {1}× as much. After "
-    "training with dropped blocks, skipping half of them costs {2}× what it costs Pre-LN.",
+    measured="Skipping one block costs Pre-LN {0} nats on average, and costs Post-LN {1}× as much. "
+    "After training with dropped blocks, skipping half of them costs {2}× what it costs Pre-LN.",
     charts=_charts,
     setting=f"Decoder-only, 12 blocks, width 64, fairseq init, {_RECIPE}.",
     differences=[
         "The paper prunes a fully trained BERT. These models are early in training, where each "
         "block has learned little.",
-        "Its 2.5× faster pre-training is out of reach on a CPU.",
+        "Skipping Post-LN's last block also skips the norm that the head reads. Pre-LN keeps its "
+        "final norm.",
+        "The paper's 2.5× faster pre-training is out of reach on a CPU.",
     ],
 )

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from normprobe.report.chart import Axis, Chart
-from normprobe.studies.panels import GAIN, dots, pick
+from normprobe.studies.panels import ABOUT_GAIN, GAIN, dots, pick
 from normprobe.studies.study import Criterion, Data, Floats, Readings, Study
 from normprobe.studies.training import Recipe
 from normprobe.studies.trial import Trial
@@ -51,7 +51,8 @@ def _charts(data: Data) -> list[Chart]:
         dots("Gradient along the output", pick(data, "along the output"), cosine),
         dots("After training", pick(data, "gain"), GAIN),
     ]
-    return [Chart("norm-derivatives", "What passes backward through each norm", panels)]
+    caption = f"A cosine near 0 means that the norm removes that part of the gradient. {ABOUT_GAIN}"
+    return [Chart("norm-derivatives", "What passes backward through each norm", panels, caption)]
 
 
 STUDY = Study(

@@ -2,7 +2,10 @@
 
 from functools import partial
 
+import numpy as np
+
 from normprobe.report.chart import Axis, Chart, Mark
+from normprobe.report.theme import number
 from normprobe.studies.panels import DEPTH, GRADIENT, RATIO, STEP, STREAM, along, pick
 from normprobe.studies.readings import (
     W2,
@@ -45,12 +48,13 @@ def _in_training(trial: Trial) -> Readings:
 
 
 def _charts(data: Data) -> list[Chart]:
-    marks, trained = [Mark("mismatch", y=2)], data[_TRAINED]
+    marks, trained = [Mark("mismatch above 2", y=2)], data[_TRAINED]
     ratios, depths = pick(data, "ratio by depth", ["Post-LN", "Pre-LN"]), data["Pre-LN"]["depth"]
     training = {
         "gradient, first / last": trained["ratio"],
         "stream RMS, last / first": trained["growth"],
     }
+    middle = np.median(trained["ratio"], 0)
     return [
         Chart(
             "pre-ln-mismatch",
@@ -66,6 +70,8 @@ def _charts(data: Data) -> list[Chart]:
             "in-training",
             "The mismatch and the stream's growth in training",
             [along("Pre-LN", training, Axis("ratio", "log"), STEP, trained["step"], marks=marks)],
+            f"The gradient's ratio is lowest at step {middle.argmin()}, where it is "
+            f"{number(middle.min(), 2)}.",
         ),
     ]
 
@@ -115,7 +121,8 @@ STUDY = Study(
         ),
     ],
     measured="The first Pre-LN block gets {0}× the last block's gradient at initialization "
-    "(Post-LN: {5}×), where the stream grows {2}× along the stack. In training it gets {1}×.",
+    "(Post-LN: {5}×), where the stream grows {2}× along the stack. By the end of a short "
+    "training it gets {1}×.",
     charts=_charts,
     setting=f"Decoder-only, Xavier init. At initialization: {_SHOWN} blocks, and 6 to 48 in the "
     f"sweep, width 128. In training: 12 blocks, width 64, {_RECIPE}. The gradient is that of each "

@@ -28,7 +28,7 @@ def _fading(design: str, data: Data) -> Floats:
 
 
 def _charts(data: Data) -> list[Chart]:
-    turn = Axis("degrees between input and output", "log")
+    turn = Axis("turn of the stream, degrees", "log")
     panels = [
         along("Gradient", pick(data, "gradient"), GRADIENT),
         along("Change that each block makes", pick(data, "angle"), turn),
@@ -73,7 +73,7 @@ STUDY = Study(
         ),
     ],
     measured="ResiDual's first block gets {0} of the last's gradient (Post-LN: {2}). The change "
-    "that a block makes goes as its position to the {1} (Pre-LN: {3}).",
+    "that a block makes goes as position^{1} (Pre-LN: position^{3}).",
     charts=_charts,
     setting="The decoder of 18+18 blocks, width 128, Xavier init, at initialization. A block's "
     "change is the angle of the mean cosine between its input and output.",

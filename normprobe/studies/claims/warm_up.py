@@ -6,7 +6,7 @@ import numpy as np
 
 from normprobe.record import MODEL
 from normprobe.report.chart import Axis, Chart
-from normprobe.studies.panels import GAIN, STEP, along
+from normprobe.studies.panels import ABOUT_GAIN, GAIN, STEP, along
 from normprobe.studies.study import Criterion, Data, Floats, Readings, Study
 from normprobe.studies.training import Recipe
 from normprobe.studies.trial import Trial
@@ -67,7 +67,7 @@ def _charts(data: Data) -> list[Chart]:
         for rate in _RATES[::-1]
     ]
     return [
-        Chart("warm-up", "What is learned, with and without warm-up", grids, "Higher is better."),
+        Chart("warm-up", "What is learned, with and without warm-up", grids, ABOUT_GAIN),
         Chart("loss", "Training loss", curves),
     ]
 
