@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+from normprobe.diagnosis.words import listing
 from normprobe.record import Unmeasured, metric_label
 from normprobe.report.document import Facts, Folded, Grid, Part
 from normprobe.report.subject import MOST_STACKS, Subject
@@ -42,8 +43,8 @@ def caveats(subject: Subject) -> list[str]:
         )
     if run.abandoned_steps:
         told.append(
-            f"The run was rewound, which abandoned {count(run.abandoned_steps, 'step')}. They are "
-            "left out here, and kept in the run's `abandoned` frame."
+            f"The run was rewound, which abandoned {count(run.abandoned_steps, 'step')}. The "
+            "report leaves out what was abandoned, and run.abandoned keeps it."
         )
     if skipped := int((subject.series("skipped")[1] > 0).sum()):
         told.append(
@@ -53,7 +54,7 @@ def caveats(subject: Subject) -> list[str]:
     if len(run.layout.stacks) > MOST_STACKS:
         told.append(
             f"Figures show {MOST_STACKS} of the {len(run.layout.stacks)} stacks: those with a "
-            "finding, then the deepest. All were checked, and `normprobe export` gives them all."
+            "finding, then the deepest. All were checked, and an export gives them all."
         )
     return told
 
@@ -100,10 +101,16 @@ def unmeasured(subject: Subject) -> list[Part]:
         )
         steps = [entry.step for entry in entries if entry.step is not None]
         rows.append(
-            [reason, _listed(list(metrics)), len(sites), _listed(sites), min(steps, default="")]
+            [
+                reason,
+                listing(list(metrics), _MOST_LISTED),
+                len(sites),
+                listing(sites, _MOST_LISTED),
+                min(steps, default=""),
+            ]
         )
     header = ["not measured, because", "metrics", "sites", "which", "from step"]
-    caption = "These have no value, which is not to say 0. The run's `unmeasured` lists them all."
+    caption = "These have no value, which is not to say 0. run.unmeasured lists them all."
     grid = Grid(header, rows, caption)
     if len(rows) > _MOST_LISTED:
         return [Folded(f"Not measured, for {len(grouped):,} reasons", [grid])]
@@ -123,8 +130,3 @@ def provenance(subject: Subject) -> Facts:
             "Versions": ", ".join(f"{name} {version}" for name, version in info.versions.items()),
         }
     )
-
-
-def _listed(names: list[str]) -> str:
-    rest = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + rest

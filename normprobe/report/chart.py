@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 
 from normprobe.report.theme import Pen
 
-#: A "guide" is a fit or a theory, dashed. A "thin" line is one of many.
-Style = Literal["line", "thin", "dots", "guide"]
+#: A "guide" is a fit or a theory, dashed. A "thin" line is one of many. A "noisy" one is drawn
+#: with its running median where it is long.
+Style = Literal["line", "noisy", "thin", "dots", "guide"]
 
 
 @dataclass(frozen=True)

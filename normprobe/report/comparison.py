@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from normprobe.diagnosis import Divergence, divergence
+from normprobe.diagnosis.words import listing
 from normprobe.report import comparison_charts, summary
 from normprobe.report.document import Cell, Grid, Tone
 from normprobe.report.subject import Subject
@@ -97,9 +98,7 @@ class Comparison:
             columns[f"gradient, first / last block{which}"] = [
                 summary.gradient_ratio(s, stacks[s]) if s in stacks else "" for s in self.subjects
             ]
-        columns[f"parts from {self.subjects[0].name} at"] = [
-            self._parting_place(s) for s in self.subjects
-        ]
+        columns["parts from the baseline"] = [self._parting_place(s) for s in self.subjects]
         columns = {title: cells for title, cells in columns.items() if set(cells) - {None, ""}}
         return Grid(list(columns), list(zip(*columns.values(), strict=True)))
 
@@ -113,4 +112,4 @@ class Comparison:
 
 
 def _ids(subject: Subject) -> str:
-    return ", ".join(dict.fromkeys(finding.id for finding in subject.findings))
+    return listing(list(dict.fromkeys(finding.id for finding in subject.findings)), most=2)

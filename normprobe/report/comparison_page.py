@@ -24,13 +24,13 @@ def comparison_page(comparison: Comparison) -> Page:
     caveats = _caveats(subjects)
     return Page(
         title=" vs ".join(s.name for s in subjects) if few else f"{len(subjects)} runs compared",
-        subtitle=f"{len(subjects)} runs, with {subjects[0].name} as the baseline",
+        subtitle=f"The baseline is {subjects[0].name}",
         headline=comparison.verdict,
         tone=tone,
         badge=badge,
         sections=[
             Section("Runs", [comparison.table()]),
-            Section("Findings", _findings(subjects, few)),
+            Section("Findings", _findings(comparison, few)),
             Section("Where they part", _partings(comparison, few and comparison.tells_partings)),
             Section("Keep in mind", [Bullets(caveats)] if caveats else []),
             Section.of(
@@ -67,7 +67,7 @@ def _partings(comparison: Comparison, few: bool) -> list[Part]:
         )
         for other, parting in comparison.partings.items()
     ]
-    return cards if few or not cards else [Folded("Where each run parts from the first", cards)]
+    return cards if few or not cards else [Folded("Where each run parts from the baseline", cards)]
 
 
 def _parting_chart(baseline: Subject, other: Subject, parting: Divergence) -> Chart | None:
@@ -84,7 +84,10 @@ def _parting_chart(baseline: Subject, other: Subject, parting: Divergence) -> Ch
             marks = [Mark(f"block {parting.block}", at)]
             panels = [replace(panel, title=f"at step {parting.step:,}", marks=marks)]
     if min(len(s.run.steps) for s in sites) > 1:
-        lines = [Line(s.name, *s.series(parting.metric, site), s.pen) for s, site in sites.items()]
+        lines = [
+            Line(s.name, *s.series(parting.metric, site), s.pen, style="noisy")
+            for s, site in sites.items()
+        ]
         x, y = time_charts.step_axis(list(sites)), baseline.axis(parting.metric)
         marks = [Mark(f"step {parting.step:,}", parting.step)]
         panels.insert(0, Lines(f"{sites[baseline]} over time", lines, x, y, marks))
@@ -92,20 +95,20 @@ def _parting_chart(baseline: Subject, other: Subject, parting: Divergence) -> Ch
     return Chart(f"parting-{other.name}", title, panels, shared=False) if panels else None
 
 
-def _findings(subjects: Sequence[Subject], few: bool) -> list[Part]:
-    """Errors and warnings of a few runs stand open, worst first. The rest fold away by run."""
+def _findings(comparison: Comparison, few: bool) -> list[Part]:
+    """The worst runs' errors and warnings stand open. The rest fold away by run."""
+    worst = sorted(comparison.alarming, key=lambda s: s.status[0] != "error")[:_FEW_RUNS]
     shown: list[Card] = []
     folded: list[Part] = []
-    for subject in subjects:
-        cards = finding_cards.cards(subject, _MOST_FINDING_CHARTS * few, named=True)
-        shown += [card for card in cards if few and card.tone != "note"]
-        rest = [card for card in cards if not few or card.tone == "note"]
-        inside = f"{count(len(rest), 'note' if few else 'finding')} and " if rest else ""
-        folded.append(
-            Folded(
-                f"{subject.name}: {inside}the checks", [*rest, *finding_cards.other_checks(subject)]
-            )
-        )
+    for subject in comparison.subjects:
+        charts = _MOST_FINDING_CHARTS if few else int(subject in worst)
+        cards = finding_cards.cards(subject, charts, named=True)
+        alarms = sum(card.tone != "note" for card in cards) if few else charts
+        shown += cards[:alarms]
+        rest = cards[alarms:]
+        noun = "note" if all(card.tone == "note" for card in rest) else "finding"
+        label = f"{subject.name}: " + f"{count(len(rest), noun)} and " * bool(rest) + "the checks"
+        folded.append(Folded(label, [*rest, *finding_cards.other_checks(subject)]))
     return [*sorted(shown, key=lambda card: card.tone != "error"), *folded]
 
 

@@ -95,7 +95,8 @@ def _trend(subject: Subject, finding: Finding, stack: Stack) -> list[Lines]:
     ends = subject.run.table(settled.metric, [stack.blocks[first], stack.blocks[last]], steps)
     both = ends.present.all(axis=1) & (ends.values[:, 1] > 0)
     if both.sum() > 1:
-        line = Line("", ends.steps[both], np.divide(*ends.values[both].T), subject.pen)
+        ratios = np.divide(*ends.values[both].T)
+        line = Line("", ends.steps[both], ratios, subject.pen, style="noisy")
         marks = [Mark("equal", y=1), *_step_marks(finding)]
         title = f"block {first} over block {last}"
         panels.append(Lines(title, [line], subject.step_axis, replace(y, label="ratio"), marks))
@@ -110,7 +111,8 @@ def _history(subject: Subject, finding: Finding, metric: str, site: Site) -> lis
         steps, values = steps[near], values[near]
     if len(steps) < 2:
         return []
-    line, marks = Line("", steps, values, subject.pen), _step_marks(finding) + _limits(finding)
+    line = Line("", steps, values, subject.pen, style="noisy")
+    marks = _step_marks(finding) + _limits(finding)
     return [Lines("over time", [line], subject.step_axis, subject.axis(metric), marks)]
 
 

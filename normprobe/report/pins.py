@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from normprobe.report.chart import Mark
-from normprobe.report.scale import Floats, Scale
+from normprobe.report.scale import Floats, Scale, floats
 
 # In pixels: a narrow panel, where labels are likeliest to collide, and one letter.
 _PANEL, _LETTER = np.array([260, 216]), np.array([6.6, 16])
@@ -63,7 +63,8 @@ def _fraction(scale: Scale, value: float | None) -> float | None:
 def _along(x: Floats, y: Floats) -> Floats:
     """Points on a line, in pixels, close enough that no label fits between two."""
     between = np.linspace(0, len(x) - 1, max(4 * len(x), 200))
-    return np.column_stack([np.interp(between, np.arange(len(x)), v) for v in (x, y)]) * _PANEL
+    points = np.column_stack([np.interp(between, np.arange(len(x)), v) for v in (x, y)])
+    return floats(points * _PANEL)
 
 
 def _clashes(pin: Pin, others: Sequence[Pin], ink: Floats) -> tuple[bool, int, int]:

@@ -1,6 +1,5 @@
 """Lays a chart out. All positions are fractions of a panel, from its lower left corner."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,8 +8,9 @@ from matplotlib.colors import to_rgba, to_rgba_array
 from numpy.typing import NDArray
 
 from normprobe.report import theme
-from normprobe.report.chart import Axis, Chart, Heatmap, Line, Lines
+from normprobe.report.chart import Chart, Heatmap, Line, Lines
 from normprobe.report.pins import Pin, placed
+from normprobe.report.ranges import Scales, ends, value_scales
 from normprobe.report.scale import Floats, Scale, Tick, floats
 from normprobe.report.theme import Pen
 from normprobe.report.thinning import bin_starts, extremes, medians, pooled
@@ -21,11 +21,9 @@ _CHART_CELLS, _HEATMAP_COLUMNS = 14_000, (24, 300)
 _RASTER_WIDTH, _STRIPED_HEIGHT, _STRIPE = 900, 200, 9
 #: Signs for values off the scale stand at least this share of a panel apart.
 _SIGN_GAP = 0.04
-#: The share of a panel's height that is added for each label along its top.
-_LABEL_ROOM = 0.1
 _MOST_DOTS = 40
-#: A line with this many times the points that are kept of it is drawn with its trend.
-_DENSE = 3
+#: The points from which a noisy line becomes a blot, or hides the others.
+_NOISY_ALONE, _NOISY_AMONG_OTHERS, _FEWEST_IN_MEDIAN = 1000, 150, 5
 _MOST_NAMES_ACROSS = 32
 _MOST_WRITTEN_CELLS = 64
 
@@ -56,11 +54,11 @@ class Trace:
     @property
     def dots(self) -> NDArray[np.bool_]:
         """Every point of a short line, and of any line the points that join no other."""
-        drawn = np.isfinite(self.y)
-        if self.line.style == "dots" or (self.line.style == "line" and len(drawn) <= _MOST_DOTS):
+        drawn, style = np.isfinite(self.y), self.line.style
+        if style == "dots" or (style in ("line", "noisy") and len(drawn) <= _MOST_DOTS):
             return drawn
         padded = np.r_[False, drawn, False]
-        return drawn & ~padded[:-2] & ~padded[2:]
+        return np.asarray(drawn & ~padded[:-2] & ~padded[2:])
 
     @property
     def nonfinite(self) -> Floats:
@@ -115,12 +113,19 @@ class Plot:
     y: Scale
     marks: list[Pin]
     traces: list[Trace] = field(default_factory=list)
-    frames: list[list[Trace]] = field(default_factory=list)
+    #: The plot at each position of the step picker.
+    frames: list["Plot"] = field(default_factory=list)
     raster: Raster | None = None
 
     @property
     def x_ticks(self) -> list[Tick]:
         return self.x.ticks(_MOST_NAMES_ACROSS)
+
+    @property
+    def y_letters(self) -> int:
+        """The length of the longest y tick, at any step."""
+        scales = [self.y, *(frame.y for frame in self.frames if frame.y != self.y)]
+        return max((len(text) for y in scales for _, text in y.ticks()), default=0)
 
 
 @dataclass(frozen=True)
@@ -138,10 +143,10 @@ class Drawing:
     @property
     def key(self) -> str:
         """What the signs for values off the scale mean, if the chart has any."""
-        traces = [trace for plot in self.plots for trace in plot.traces]
+        traces = [t for plot in self.plots for p in [plot, *plot.frames] for t in p.traces]
         rasters = [plot.raster for plot in self.plots if plot.raster]
         signs = {
-            "A long line is a running median, with its extremes in a lighter shade.": any(
+            "A long line is a running median, with its extremes in a faint shade.": any(
                 trace.trend for trace in traces
             ),
             "× along the top: NaN or inf.": any(len(t.nonfinite) for t in traces),
@@ -180,76 +185,48 @@ def draw(chart: Chart) -> Drawing:
     plots = [
         _line_plot(panel, scale, pens, points)
         if isinstance(panel, Lines)
-        else _heat_plot(panel, scale, columns)
-        for panel, scale in zip(chart.panels, _value_scales(chart), strict=True)
+        else _heat_plot(panel, scale.shown, columns)
+        for panel, scale in zip(chart.panels, value_scales(chart), strict=True)
     ]
     return Drawing(chart, plots)
 
 
-def _value_scales(chart: Chart) -> list[Scale]:
-    """Each panel's y scale, or its colour scale."""
-    ranges: dict[object, list[Floats]] = defaultdict(list)
-    rules: dict[object, int] = defaultdict(int)
-    groups: list[tuple[object, Axis, float]] = []
-    for index, panel in enumerate(chart.panels):
-        axis, pad = (panel.y, 0.07) if isinstance(panel, Lines) else (panel.colour, 0.0)
-        group = (axis.label, axis.scale, pad) if chart.shared else index
-        groups.append((group, axis, pad))
-        if isinstance(panel, Heatmap):
-            ranges[group].append(_ends(floats(panel.values)))
-            continue
-        rules[group] = max(rules[group], sum(mark.y is None for mark in panel.marks))
-        for line in [*panel.lines, *(line for frame in panel.frames for line in frame)]:
-            parts = [part for part in (line.y, line.low, line.high) if part is not None]
-            ranges[group] += [_ends(floats(part)) for part in parts]
-        ranges[group].append(floats([mark.y for mark in panel.marks if mark.y is not None]))
-    # The labels of upright rules stand above the data.
-    return [
-        Scale.fit(axis, ranges[group], pad).with_headroom(rules[group] * _LABEL_ROOM)
-        for group, axis, pad in groups
-    ]
-
-
-def _ends(values: Floats) -> Floats:
-    """The least, the least positive and the greatest finite value, which settle any scale."""
-    finite = np.isfinite(values)
-    least = [values.min(where=where, initial=np.inf) for where in (finite, values > 0)]
-    return np.array([*least, values.max(where=finite, initial=-np.inf)])
-
-
-def _line_plot(panel: Lines, y: Scale, pens: dict[str, Pen], points: int) -> Plot:
+def _line_plot(panel: Lines, y: Scales, pens: dict[str, Pen], points: int) -> Plot:
     every = [*panel.lines, *(line for frame in panel.frames for line in frame)]
     marked = [mark.x for mark in panel.marks if mark.x is not None]
-    x = Scale.fit(panel.x, [marked, *(_ends(floats(line.x)) for line in every)], pad=0.025)
+    x = Scale.fit(panel.x, [marked, *(ends(floats(line.x)) for line in every)], pad=0.025)
+    # Dots of one category stand side by side, so that none hides another.
+    apart = bool(panel.x.names) and all(line.style == "dots" for line in panel.lines)
+    gap = min(0.6 / max(len(panel.lines), 1), 0.16) / len(panel.x.names) if apart else 0.0
+    noisy = _NOISY_ALONE if len(panel.lines) == 1 else _NOISY_AMONG_OTHERS
 
-    def trace(line: Line, shift: float = 0.0) -> Trace:
+    def trace(line: Line, y: Scale, shift: float) -> Trace:
         at, values = floats(line.x), floats(line.y)
         # A depth profile is never thinned: each block is worth seeing.
         kept = extremes(x(at), values, points if len(at) > 128 else len(at))
         heights = y(values[kept])
-        band = None
+        heights[~np.isfinite(heights)] = np.nan
+        band = trend = None
         if line.low is not None and line.high is not None:
             band = y(floats(line.low)[kept]).clip(0, 1), y(floats(line.high)[kept]).clip(0, 1)
-        heights[~np.isfinite(heights)] = np.nan
-        pen = line.pen or pens[line.label]
-        trend = None
-        if line.style == "line" and band is None and len(at) > _DENSE * max(points, 128):
-            middles, usual = medians(x(at), values, points // 2)
+        if line.style == "noisy" and len(at) > noisy:
+            middles, usual = medians(x(at), values, min(points // 2, len(at) // _FEWEST_IN_MEDIAN))
             trend = middles, y(usual)
+        pen = line.pen or pens[line.label]
         return Trace(line, pen, x(at[kept]) + shift, heights, at[kept], values[kept], band, trend)
 
-    # Dots of one category stand side by side, so that none hides another.
-    apart = bool(panel.x.names) and all(line.style == "dots" for line in panel.lines)
-    gap = min(0.6 / max(len(panel.lines), 1), 0.16) / len(panel.x.names) if apart else 0.0
-    middle = (len(panel.lines) - 1) / 2
-    traces = [trace(line, (index - middle) * gap) for index, line in enumerate(panel.lines)]
+    def plot(lines: Sequence[Line], y: Scale) -> Plot:
+        middle = (len(lines) - 1) / 2
+        traces = [trace(line, y, (index - middle) * gap) for index, line in enumerate(lines)]
+        pins = placed(panel.marks, x, y, [(each.x, each.y) for each in traces])
+        return Plot(panel.title, x, y, pins, traces)
+
     frames = [
-        [trace(line, (n - middle) * gap) for n, line in enumerate(frame, len(traces) - len(frame))]
-        for frame in panel.frames
+        plot([*panel.lines[: len(panel.lines) - len(frame)], *frame], scale)
+        for frame, scale in zip(panel.frames, y.frames, strict=False)
         if len(panel.frames) > 1
     ]
-    pins = placed(panel.marks, x, y, [(each.x, each.y) for each in traces])
-    return Plot(panel.title, x, y, pins, traces, frames)
+    return replace(plot(panel.lines, y.shown), frames=frames)
 
 
 def _heat_plot(panel: Heatmap, colour: Scale, most_columns: int) -> Plot:

@@ -44,7 +44,8 @@ def png_bytes(chart: Chart, metadata: dict[str, str]) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         canvas = FigureCanvasAgg(_figure(drawing))
         file = io.BytesIO()
-        canvas.print_png(file, metadata=metadata, pil_kwargs={"compress_level": 3})
+        options = {"metadata": metadata, "pil_kwargs": {"compress_level": 3}}
+        canvas.print_png(file, **options)  # type: ignore[no-untyped-call]
     return file.getvalue()
 
 
@@ -86,7 +87,9 @@ def _figure(drawing: Drawing) -> Figure:
     legend, cell = _flow(drawing.legend, inner), inner / columns
     own = [_flow(drawing.legend_of(plot), cell - _indent(plot)) for plot in drawing.plots]
     top = _MARGIN + 24 * len(title) + _height(legend)
-    rows, row_height = math.ceil(len(drawing.plots) / columns), _ROW + max(map(_height, own))
+    names = [_two_lines(plot.title, cell - _indent(plot)) for plot in drawing.plots]
+    heads = [_LINE * (len(name) - 1) + _height(key) for name, key in zip(names, own, strict=True)]
+    rows, row_height = math.ceil(len(drawing.plots) / columns), _ROW + max(heads)
     height = top + rows * row_height + _LINE * len(caption) + _MARGIN / 2
     figure = Figure(figsize=(width / 72, height / 72), dpi=72 * _ZOOM)
 
@@ -101,10 +104,16 @@ def _figure(drawing: Drawing) -> Figure:
         x, y = _MARGIN + column * cell, height - top - (row + 1) * row_height
         _panel(figure, plot, x, y, cell)
         head = _Area(figure, x + _indent(plot), y + row_height - 14, 1, 1)
-        name = shorten(plot.title, int((cell - _indent(plot)) / 7.6))
-        head.text(0, 0, name, size=12, weight="bold", color=INK.light)
-        _legend(head, own[index], -_LINE)
+        for line, text in enumerate(names[index]):
+            head.text(0, -_LINE * line, text, size=12, weight="bold", color=INK.light)
+        _legend(head, own[index], -_LINE * len(names[index]))
     return figure
+
+
+def _two_lines(text: str, width: float) -> list[str]:
+    letters = int(width / 7.6)
+    first, *rest = textwrap.wrap(text, letters) or [""]
+    return [first, shorten(" ".join(rest), letters)] if rest else [first]
 
 
 def _flow(traces: list[Trace], width: float) -> _Legend:
@@ -134,7 +143,7 @@ def _legend(area: _Area, legend: _Legend, top: float) -> None:
 
 def _indent(plot: Plot) -> float:
     """The room that the y axis takes."""
-    return 28 + _LETTER * max((len(shorten(text, 22)) for _, text in plot.y.ticks()), default=0)
+    return 28 + _LETTER * plot.y_letters
 
 
 def _panel(figure: Figure, plot: Plot, x: float, y: float, width: float) -> None:
@@ -148,12 +157,11 @@ def _panel(figure: Figure, plot: Plot, x: float, y: float, width: float) -> None
     area.text(0, 0.5, plot.y.title, dx=8 - left, rotation=90, ha="center", va="center")
     for at, text in x_ticks:
         if slanted:
-            turn = {"rotation": 32, "rotation_mode": "anchor", "ha": "right"}
-            area.text(at, 0, shorten(text, 22), dy=-10, **turn)
+            area.text(at, 0, text, dy=-10, rotation=32, rotation_mode="anchor", ha="right")
         else:
             area.text(at, 0, text, dy=-13, ha="center")
     for at, text in y_ticks:
-        area.text(0, at, shorten(text, 22), dx=-7, ha="right")
+        area.text(0, at, text, dx=-7, ha="right")
     if plot.raster:
         _heatmap(area, plot.raster)
         bar = _Area(figure, x + left + inner + 8, y + bottom, 8, area.height)

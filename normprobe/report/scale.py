@@ -9,12 +9,12 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
 from normprobe.report.chart import Axis
-from normprobe.report.theme import number, scientific
+from normprobe.report.theme import number, scientific, shorten
 
 Floats = NDArray[np.float64]
 Tick = tuple[float, str]
 
-_MOST_TICKS = 6
+_MOST_TICKS, _LONGEST_NAME = 6, 22
 # Leaves room to pad a range and to subtract its ends.
 _HUGE = 1e300
 
@@ -59,10 +59,10 @@ class Scale:
 
     def __call__(self, values: ArrayLike) -> Floats:
         """Fractions from 0 to 1; not finite where the axis has no place for the value."""
-        return (_warp(self.kind, floats(values), self.unit) - self.low) / (self.high - self.low)
+        return (_warp(self.kind, floats(values), self.unit) - self.low) / self.span
 
     def value(self, fraction: float) -> float:
-        warped = self.low + fraction * (self.high - self.low)
+        warped = self.low + fraction * self.span
         if self.kind == "log":
             return float(10 ** min(warped, 308))
         return self.unit * (10**warped - 1) if self.kind == "log-count" else warped
@@ -75,7 +75,10 @@ class Scale:
     def ticks(self, most_names: int = 14) -> list[Tick]:
         if names := self.axis.names:
             stride = math.ceil(len(names) / most_names)
-            return [(float(self(i)), names[i]) for i in range(0, len(names), stride)]
+            return [
+                (float(self(i)), shorten(names[i], _LONGEST_NAME))
+                for i in range(0, len(names), stride)
+            ]
         values = [v for v in self._round_values() if -1e-9 <= self(v) <= 1 + 1e-9]
         if self.kind.endswith("count"):
             return [(float(self(v)), _whole(v, values)) for v in values]
@@ -87,9 +90,13 @@ class Scale:
             return self.axis.label
         return f"{self.axis.label} (log)" if self.axis.label else "log scale"
 
+    @property
+    def span(self) -> float:
+        return self.high - self.low
+
     def with_headroom(self, share: float) -> "Scale":
         """Longer at the top, by this share of its length."""
-        return replace(self, high=self.high + (self.high - self.low) * share)
+        return replace(self, high=self.high + self.span * share)
 
     def _round_values(self) -> list[float]:
         low, high = self.value(0), self.value(1)

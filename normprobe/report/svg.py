@@ -61,7 +61,7 @@ def signs(trace: Trace) -> list[tuple[float, int, str]]:
 
 def image_uri(raster: Raster) -> str:
     file = io.BytesIO()
-    imsave(file, raster.pixels, format="png", origin="upper", metadata={"Software": None})
+    imsave(file, raster.pixels, format="png", origin="upper", metadata={"Software": "normprobe"})
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
@@ -84,11 +84,22 @@ def hover_data(plot: Plot) -> dict[str, Any]:
         "names": list(plot.x.axis.names),
         "whole": plot.x.kind.endswith("count"),
         "traces": [_trace_data(trace) for trace in plot.traces],
+        "ticks": _ticks(plot) if plot.frames else None,
         "frames": [
-            [_trace_data(trace) | {"paths": paths(trace), "signs": signs(trace)} for trace in frame]
+            {
+                "ticks": None if frame.y == plot.y else _ticks(frame),
+                "traces": [
+                    _trace_data(trace) | {"paths": paths(trace), "signs": signs(trace)}
+                    for trace in frame.traces
+                ],
+            }
             for frame in plot.frames
         ],
     }
+
+
+def _ticks(plot: Plot) -> list[tuple[str, str]]:
+    return [(f"{1 - at:.2%}", text) for at, text in plot.y.ticks()]
 
 
 def _trace_data(trace: Trace) -> dict[str, Any]:

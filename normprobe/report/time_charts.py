@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from normprobe.record import METRICS, MODEL
-from normprobe.report.chart import Axis, Chart, Heatmap, Line, Lines, Mark
+from normprobe.report.chart import Axis, Chart, Heatmap, Line, Lines, Mark, Style
 from normprobe.report.subject import Group, Subject
 
 _CURVES = ("loss", "batch_loss", "grad_norm", "lr", "update_ratio", "clip_factor", "loss_scale")
 _COMPARED = ("param_norm", "distance")
 MOST_SCALARS = 12
-_MOST_MARKS = 3
+_MOST_MARKS, _MOST_HEATMAP_RUNS = 3, 24
 #: A loss that spans more than this factor gets a log axis, and so does a user's scalar.
 _WIDE_RANGE = 30
 
@@ -61,7 +61,8 @@ def finding_marks(subject: Subject, group: Group | None = None) -> list[Mark]:
 
 def heatmaps(subjects: Sequence[Subject], metric: str) -> Chart | None:
     panels = []
-    for subject in subjects:
+    ranked = sorted(subjects, key=lambda s: s.status[0] not in ("error", "warning"))
+    for subject in (s for s in subjects if s in ranked[:_MOST_HEATMAP_RUNS]):
         groups = subject.groups(metric)
         for group in groups:
             table = subject.run.table(metric, group.sites)
@@ -85,6 +86,8 @@ def heatmaps(subjects: Sequence[Subject], metric: str) -> Chart | None:
         return None
     colours = " or ".join(dict.fromkeys(panel.colour.label for panel in panels))
     caption = f"Colour is the {colours}, on a log scale. {_READING[metric]}"
+    if len(subjects) > _MOST_HEATMAP_RUNS:
+        caption += f" Only {_MOST_HEATMAP_RUNS} runs are drawn, those that need attention first."
     return Chart(*HEATMAPS[metric], panels, caption)
 
 
@@ -98,8 +101,10 @@ def _curves(
     panels = []
     for metric in metrics:
         having = [s for s in subjects if MODEL in s.sites(metric)]
+        style: Style = "line" if metric == "lr" else "noisy"
         lines = [
-            Line(s.name if len(subjects) > 1 else "", *s.series(metric), s.pen) for s in having
+            Line(s.name if len(subjects) > 1 else "", *s.series(metric), s.pen, style=style)
+            for s in having
         ]
         if not any(np.size(line.x) > 1 for line in lines):
             continue

@@ -14,6 +14,7 @@ PARTS = {
 }
 MODULES = {"ln1": "norm", "attn": "attention", "ln2": "norm", "mlp": "ffn"}
 GROUPS = {"branch": ("attention", "ffn"), "norm": ("norm",), "attention": ("attention",)}
+HOSTILE = "</script><script>alert(1)</script><img src=x><i>\"'$x^2$[bold]=1+1&amp;{{7}}<!--"
 PYTHIA_STEPS = [0, *(2**power for power in range(10)), *range(1000, 143_001, 1000)]
 
 

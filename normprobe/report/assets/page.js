@@ -106,10 +106,17 @@ for (const entry of all(document, ".legend > span")) {
 
 function showFrame(panel, index) {
   const data = dataOf(panel);
-  const frame = data.frames[index] ?? [];
-  const first = data.traces.length - frame.length;
-  all(panel, ".trace").slice(first).forEach((group, i) => {
-    const trace = (data.traces[first + i] = frame[i]);
+  const frame = data.frames[index];
+  if (!frame) return;
+  const ticks = panel.querySelector(".y-ticks");
+  ticks.replaceChildren();
+  for (const [y, text] of frame.ticks ?? data.ticks) {
+    element(ticks, "line", { class: "grid", x2: "100%", y1: y, y2: y });
+    element(ticks, "text", { class: "y", x: -7, y }, text);
+  }
+  data.traces = frame.traces;
+  all(panel, ".trace").forEach((group, i) => {
+    const trace = frame.traces[i];
     for (const entry of all(panel.closest("figure"), ".legend > span")) {
       if (entry.dataset.label !== group.dataset.label) continue;
       entry.dataset.label = entry.lastChild.textContent = trace.label;
