@@ -26,6 +26,7 @@ from safetensors.torch import save_file
 
 from normprobe import scan_checkpoints
 
+NAMES = ("Load each tensor, float64 norm", "`scan_checkpoints`")
 WIDTH, INNER, VOCABULARY = 4096, 11008, 32000
 LLAMA_BLOCK = {
     **{f"self_attn.{name}_proj.weight": (WIDTH, WIDTH) for name in "qkvo"},
@@ -104,14 +105,15 @@ def main() -> None:
             [in_own_process(timed, contender, root) for contender in (load_each_tensor, scan)]
             for _ in range(options.rounds)
         ]
-    print(f"{size / 1e9:.2f} GB of {options.dtype}, {torch.get_num_threads()} thread(s)")
-    for name, results in zip(("load each tensor", "scan"), zip(*rounds, strict=True), strict=True):
+    print(f"{size / 1e9:.2f} GB of {options.dtype}, {torch.get_num_threads()} thread(s)\n")
+    print("| | Wall | CPU | Peak resident memory |\n|---|---|---|---|")
+    for name, results in zip(NAMES, zip(*rounds, strict=True), strict=True):
         wall, cpu = (statistics.median(r[key] for r in results) for key in ("wall", "cpu"))
         peak = max(result["megabytes"] for result in results)
-        print(f"{name:>16}: {wall:6.1f} s wall, {cpu:6.1f} s CPU, peak resident {peak:6,.0f} MB")
+        print(f"| {name} | {wall:.1f} s | {cpu:.1f} s | {peak:,.0f} MB |")
     exact, scanned = (result["norms"] for result in rounds[0])
     error = max(abs(scanned[name] / value - 1) for name, value in exact.items())
-    print(f"largest relative difference of a norm: {error:.1e}")
+    print(f"\nLargest relative difference of a norm: {error:.1e}")
 
 
 if __name__ == "__main__":
