@@ -1,6 +1,7 @@
 """The parts of a page that are not curves: structure, coverage, caveats and provenance."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from normprobe.diagnosis.words import listing
 from normprobe.record import Unmeasured, metric_label
@@ -91,19 +92,21 @@ def unmeasured_by_reason(subject: Subject) -> dict[str, list[Unmeasured]]:
     return dict(sorted(grouped.items(), key=lambda item: -len(item[1])))
 
 
+def missing_metrics(entries: Sequence[Unmeasured]) -> str:
+    labels = ("everything" if e.metric == "*" else metric_label(e.metric) for e in entries)
+    return listing(list(dict.fromkeys(labels)), _MOST_LISTED)
+
+
 def unmeasured(subject: Subject) -> list[Part]:
     grouped = unmeasured_by_reason(subject)
     rows: list[list[str | float]] = []
     for reason, entries in list(grouped.items())[:_MOST_ROWS]:
         sites = list(dict.fromkeys(entry.site for entry in entries))
-        metrics = dict.fromkeys(
-            "all" if e.metric == "*" else metric_label(e.metric) for e in entries
-        )
         steps = [entry.step for entry in entries if entry.step is not None]
         rows.append(
             [
                 reason,
-                listing(list(metrics), _MOST_LISTED),
+                missing_metrics(entries),
                 len(sites),
                 listing(sites, _MOST_LISTED),
                 min(steps, default=""),

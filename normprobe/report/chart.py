@@ -46,6 +46,8 @@ class Line:
     high: ArrayLike | None = None
     style: Style = "line"
     in_legend: bool = True
+    #: Where `x` is a relative depth from 0 to 1: the number of the last block.
+    last_block: int | None = None
 
 
 @dataclass(frozen=True)

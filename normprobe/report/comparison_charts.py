@@ -85,8 +85,7 @@ def depth_panel(
         if subject in shown and (
             found := _profile(subject, stack, metric, [*steps, shown[subject]])
         ):
-            places = (found.places / max(len(stack.blocks) - 1, 1)).round(3)
-            found = replace(found, places=places if relative else found.places)
+            found = found.relative(len(stack.blocks)) if relative else found
             drawn.append((replace(found, label=subject.name, pen=subject.pen), shown[subject]))
     names = list(dict.fromkeys(stack.name for _, stack in pairing))
     return Lines(

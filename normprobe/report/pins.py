@@ -10,7 +10,7 @@ from normprobe.report.scale import Floats, Scale, floats
 
 # In pixels: a narrow panel, where labels are likeliest to collide, and one letter.
 _PANEL, _LETTER = np.array([260, 216]), np.array([6.6, 16])
-_LIFTS = (13, -13, 30, -30, 47, -47)
+_LIFTS = (13, -13, 0, 30, -30, 47, -47)
 
 
 @dataclass(frozen=True)

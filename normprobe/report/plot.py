@@ -196,7 +196,9 @@ def _line_plot(panel: Lines, y: Scales, pens: dict[str, Pen], points: int) -> Pl
     marked = [mark.x for mark in panel.marks if mark.x is not None]
     x = Scale.fit(panel.x, [marked, *(ends(floats(line.x)) for line in every)], pad=0.025)
     # Dots of one category stand side by side, so that none hides another.
-    apart = bool(panel.x.names) and all(line.style == "dots" for line in panel.lines)
+    dots = [floats(line.x) for line in panel.lines if line.style == "dots"]
+    apart = panel.x.names and 1 < len(dots) == len(panel.lines)
+    apart = apart and len(np.unique(np.concatenate(dots))) < sum(map(len, dots))
     gap = min(0.6 / max(len(panel.lines), 1), 0.16) / len(panel.x.names) if apart else 0.0
     noisy = _NOISY_ALONE if len(panel.lines) == 1 else _NOISY_AMONG_OTHERS
 

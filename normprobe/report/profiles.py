@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -29,13 +29,20 @@ class Profile:
     table: Table
     pen: Pen | None = None
     joined: bool = True
+    last_block: int | None = None
+
+    def relative(self, blocks: int) -> "Profile":
+        """With its places from 0 to 1, for a stack of so many blocks."""
+        last = max(blocks - 1, 1)
+        return replace(self, places=self.places / last, last_block=last)
 
     def line(self, step: int, label: str = "", pen: Pen | None = None) -> Line:
         rows = self.table.steps == step
         known = self.table.present[rows].any(axis=0)
         values = self.table.values[rows][:, known].ravel()
         style: Style = "line" if self.joined else "dots"
-        return Line(label or self.label, self.places[known], values, pen or self.pen, style=style)
+        line = Line(label or self.label, self.places[known], values, pen or self.pen, style=style)
+        return replace(line, last_block=self.last_block)
 
 
 def of_group(run: Run, metric: str, group: Group, steps: Iterable[int], label: str = "") -> Profile:

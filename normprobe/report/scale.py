@@ -44,6 +44,8 @@ class Scale:
         unit = positive.min() if len(positive) else 1.0
         warped = _warp(kind, positive if kind == "log" else values, unit)
         low, high = (warped.min(), warped.max()) if len(warped) else (0.0, 1.0)
+        if kind != axis.scale and low == high == 0:
+            high = 1.0  # A norm that is 0 throughout has no use for negative ticks.
         # Without a least span, rounding noise around a constant would fill the panel.
         spans = {"log": math.log10(axis.least_span), "linear": abs(high) * 0.02 or 1e-300}
         least = spans.get(kind, 0.3)

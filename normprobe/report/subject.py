@@ -141,12 +141,13 @@ class Subject:
 
 def named_axis(sites: Sequence[str]) -> Axis:
     """Long names lose as many of their leading parts as leaves them distinct."""
-    parts = [site.split(".") for site in sites]
-    for kept in range(2, max(map(len, parts), default=0)):
-        names = [
-            ".".join(split[-kept:]) if len(site) > _LONG_NAME else site
-            for site, split in zip(sites, parts, strict=True)
-        ]
+
+    def tail(site: str, kept: int) -> str:
+        name = ".".join(site.split(".")[-kept:]) if len(site) > _LONG_NAME else site
+        return name.removesuffix(".weight") if len(name) > _LONG_NAME else name
+
+    for kept in range(2, max((site.count(".") for site in sites), default=0) + 2):
+        names = [tail(site, kept) for site in sites]
         if len(set(names)) == len(names):
             return Axis(names=names)
     return Axis(names=sites)

@@ -104,9 +104,11 @@ def _ticks(plot: Plot) -> list[tuple[str, str]]:
 
 def _trace_data(trace: Trace) -> dict[str, Any]:
     heights = np.nan_to_num(trace.y, nan=1.0) * ~(np.isnan(trace.y) & np.isfinite(trace.values))
+    last = trace.line.last_block
     return {
         "label": trace.line.label,
+        "blocks": last and np.rint(trace.at * last).astype(int).tolist(),
         "points": " ".join(_points(trace.x, heights)),
-        "at": " ".join(f"{value:.12g}" for value in trace.at.tolist()),
+        "at": " ".join(f"{value:.{4 if last else 12}g}" for value in trace.at.tolist()),
         "values": " ".join(f"{value:.4g}" for value in trace.values.tolist()),
     }

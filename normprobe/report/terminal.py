@@ -11,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from normprobe.record import MODEL, Unmeasured
 from normprobe.report import about, summary
 from normprobe.report.comparison import Comparison
 from normprobe.report.document import Cell, Grid, Ratio, Tone
@@ -60,12 +61,18 @@ def _one(subject: Subject) -> Iterator[RenderableType]:
         if finding.severity != "note":
             yield _indented(finding.advice, "dim")
     remarks = about.caveats(subject) + [
-        f"Not measured at {count(len({entry.site for entry in entries}), 'site')}: {reason}"
+        f"Not measured ({_missing(entries)}): {reason}"
         for reason, entries in list(about.unmeasured_by_reason(subject).items())[:_MOST_TABLES]
     ]
     if remarks:
         yield Text()
     yield from (_text(remark, "dim") for remark in remarks)
+
+
+def _missing(entries: Sequence[Unmeasured]) -> str:
+    sites = {entry.site for entry in entries}
+    where = "" if sites == {MODEL} else f" at {count(len(sites), 'site')}"
+    return about.missing_metrics(entries) + where
 
 
 def _depth_table(subject: Subject, table: summary.DepthTable) -> Iterator[RenderableType]:

@@ -33,5 +33,6 @@ def notebook_html(run: Run) -> str:
     page = page_html(run_page(subjects_of(run)[0]))
     return (
         f'<iframe title="{escape(repr(run))}" sandbox="allow-scripts" srcdoc="{escape(page)}" '
-        'style="width:100%;height:720px;border:1px solid #8884;border-radius:8px"></iframe>'
+        'style="box-sizing:border-box;width:100%;height:780px;border:1px solid #8884;'
+        'border-radius:8px"></iframe>'
     )

@@ -81,7 +81,8 @@ def test_every_kind_of_run_fits_a_phone_and_every_control_runs(case, visit, tmp_
         }
         for (const plot of document.querySelectorAll(".plot")) {
             const { x, y } = plot.getBoundingClientRect();
-            plot.dispatchEvent(new PointerEvent("pointermove", { clientX: x + 90, clientY: y + 90 }));
+            const inside = { clientX: x + 90, clientY: y + 90 };
+            plot.dispatchEvent(new PointerEvent("pointermove", inside));
         }
         for (const heading of document.querySelectorAll("th")) heading.click();
     }""")
@@ -120,6 +121,20 @@ def test_hover_gives_the_recorded_value(run, report, visit):
     heading, rows = hover(page, plot, 33.5 / 50, 1 - 5.5 / 8)
     assert heading == "step 33 · block 5"
     assert rows["gradient norm"] == pytest.approx(measured(run, "grad_norm", "layers.5", 33), 1e-3)
+
+
+def test_hover_names_each_runs_own_block_where_depths_differ(visit, tmp_path):
+    shallow, deep = runs = RUNS["two depths"]()
+    page = visit(page_file(runs, tmp_path))
+    heading, rows = hover(page, figure(page, "gradient-by-depth").locator(".plot"), 4 / 7, 0.3)
+    assert heading == "block 4"
+    assert rows == pytest.approx(
+        {
+            "deep": measured(deep, "grad_norm", "layers.4", 24),
+            "shallow, block 1": measured(shallow, "grad_norm", "layers.1", 24),
+        },
+        rel=1e-3,
+    )
 
 
 def test_the_picker_redraws_the_line_and_the_axis_under_it(run, report, visit):

@@ -141,4 +141,14 @@ def test_run_names_become_distinct(names):
 
 def test_long_parameter_names_keep_what_tells_them_apart():
     sites = [f"model.{side}.final_norm.weight" for side in ("encoder", "decoder")] + ["head.bias"]
-    assert named_axis(sites).names == [site.removeprefix("model.") for site in sites]
+    assert named_axis(sites).names == ["encoder.final_norm", "decoder.final_norm", "head.bias"]
+
+
+def test_dots_step_aside_only_where_they_share_a_category():
+    def places(*categories):
+        lines = [Line(str(n), [at], [1], style="dots") for n, at in enumerate(categories)]
+        (plot,) = draw(chart_of(Lines("", lines, Axis(names=["a", "b"]), LOG))).plots
+        return [trace.x[0] for trace in plot.traces]
+
+    assert places(0, 1) == [0.25, 0.75]
+    assert places(0, 0)[0] < 0.25 < places(0, 0)[1]

@@ -5,14 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
-from diagnosis.synthetic import Sketch, drop
+from diagnosis.synthetic import Sketch, drop, scale
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from report import planted
 
 from normprobe import NormProbeError, diagnose, write_report
-from normprobe.record import MODEL, Info, Recorder
+from normprobe.record import MODEL, Info, Recorder, reasons
 from normprobe.report.chart import Chart
 from normprobe.report.comparison import Comparison
 from normprobe.report.document import Card, Grid
@@ -96,6 +96,27 @@ def test_the_key_figure_is_the_ratio_that_the_finding_gives(steps):
     assert page_of(run).figures["gradient, first block over last"] == ratio
 
 
+def test_a_cut_gradient_is_shown_after_the_cut_and_beside_the_blocks_that_go_on():
+    sketch = Sketch()
+    sketch.explained = [("h.3.mlp.weight", "grad_norm", reasons.NO_GRADIENT, 25)]
+    run = sketch.run(40, lambda step, values: step >= 25 and drop(values, "grad_norm", "h.3.mlp"))
+    (card,) = parts(page_of(run), Card)
+    history, peers = card.chart.panels
+    assert [line.x[-1] for line in history.lines] == [39, 24]
+    assert (peers.title, peers.marks[0].label) == ("at step 39", "block 3: no gradient")
+
+
+@pytest.mark.parametrize("steps", [1, 5])
+def test_a_first_loss_far_too_high_is_shown_against_guessing(steps):
+    def alter(step, values):
+        scale(values, "loss", MODEL, 10), scale(values, "act_rms", "head", 40)
+
+    (card,) = parts(page_of(Sketch().run(steps, alter)), Card)
+    (panel,) = card.chart.panels
+    assert panel.lines[0].y[0] == pytest.approx(46)
+    assert (panel.marks[-1].label, panel.marks[-1].y) == ("guessing", np.log(100))
+
+
 def test_a_series_gets_its_growth_law_on_a_log_step_axis_and_no_gradient_figure():
     found = charts(page_of(planted.checkpoints()))
     assert set(found) == {"parameter-growth", "distance-moved", "weight-scale"}
@@ -132,7 +153,7 @@ def test_runs_of_different_depths_share_an_axis_and_keep_their_colours():
         for chart in drawn
         for panel in chart.panels
         for line in getattr(panel, "lines", ())
-        if line.label
+        if line.label in ("shallow", "deep")
     }
     assert pens == {(row[0].text, row[0].pen) for row in table.rows}
 

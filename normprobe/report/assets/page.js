@@ -2,7 +2,7 @@
 // the theme switch. Names are the user's text, so they only ever go through textContent.
 const tip = document.getElementById("tip");
 const all = (root, selector) => [...root.querySelectorAll(selector)];
-const MOST_TIP_ROWS = 6;
+const MOST_TIP_ROWS = 10;
 
 function element(parent, tag, attributes = {}, text = "") {
   const made = document.createElementNS(parent.namespaceURI, tag);
@@ -34,23 +34,34 @@ function cellAt(data, x, y) {
 
 function pointsAt(panel, data, x, y, box) {
   const drawn = all(panel, ".trace");
-  const nearest = data.traces.flatMap((trace, index) => {
+  const lines = data.traces.flatMap((trace, index) => {
     if (!trace.at) return [];
     const [at, values, points] = [trace.at, trace.values, trace.points].map((s) => s.split(" "));
-    const found = at.map((where, i) => {
+    const line = at.map((where, i) => {
       const [px, py] = [points[2 * i] / SIDE, points[2 * i + 1] / SIDE];
       // Height counts a little, so that a spike one pixel wide can be picked.
       const away = Math.abs(px - x) * box.width + Math.abs(py - y) * box.height * 0.1;
-      return { at: where, value: values[i], x: px, y: py, away };
+      const [label, colour] = [trace.label || data.y, drawn[index].style.color];
+      return { at: where, block: trace.blocks?.[i], value: values[i], x: px, y: py, away, label, colour };
     });
-    const best = found.reduce((a, b) => (b.away < a.away ? b : a));
-    return [{ ...best, label: trace.label || data.y, colour: drawn[index].style.color }];
+    return [line];
   });
-  if (!nearest.length) return null;
-  const [first] = nearest.sort((a, b) => a.away - b.away);
-  const rows = nearest.filter((point) => point.at === first.at).slice(0, MOST_TIP_ROWS);
-  const place = data.names[first.at] ?? (data.whole ? (+first.at).toLocaleString("en") : first.at);
-  return { ...first, heading: `${data.x} ${place}`, rows: rows.sort((a, b) => a.y - b.y) };
+  if (!lines.length) return null;
+  const nearest = (points) => points.reduce((a, b) => (b.away < a.away ? b : a));
+  const placeOf = ({ at, block }) => {
+    if (block !== undefined) return `block ${block}`;
+    return `${data.x} ${data.names[at] ?? (data.whole ? (+at).toLocaleString("en") : at)}`;
+  };
+  const first = nearest(lines.flat());
+  const heading = placeOf(first);
+  // A line that was thinned, or is of another depth, may have no point just here.
+  const rows = lines
+    .map((line) => line.find((point) => point.at === first.at) ?? nearest(line))
+    .filter((p) => p.at === first.at || p.block !== undefined || Math.abs(p.x - first.x) < 0.02)
+    .sort((a, b) => a.away - b.away)
+    .slice(0, MOST_TIP_ROWS)
+    .map((p) => (placeOf(p) === heading ? p : { ...p, label: `${p.label}, ${placeOf(p)}` }));
+  return { ...first, heading, rows: rows.sort((a, b) => a.y - b.y) };
 }
 
 function hideTip() {
