@@ -107,7 +107,7 @@ class Comparison:
             return ""
         if (parting := self.partings.get(subject)) is None:
             shared = np.isin(subject.run.steps, self.subjects[0].run.steps).any()
-            return "not found" if shared else "no step in common"
+            return "no parting found" if shared else "no step in common"
         return f"step {parting.step:,}" + f", block {parting.block}" * (parting.block is not None)
 
 

@@ -21,7 +21,7 @@ def comparison_page(comparison: Comparison) -> Page:
     subjects = comparison.subjects
     few = len(subjects) <= _FEW_RUNS
     tone, badge = comparison.status
-    caveats = _caveats(subjects)
+    caveats, abouts = _caveats(subjects), [_about(subject) for subject in subjects]
     return Page(
         title=" vs ".join(s.name for s in subjects) if few else f"{len(subjects)} runs compared",
         subtitle=f"The baseline is {subjects[0].name}",
@@ -50,7 +50,7 @@ def comparison_page(comparison: Comparison) -> Page:
                 time_charts.heatmaps(subjects, "act_rms") if few else None,
                 time_charts.logged_scalars(subjects),
             ),
-            Section("About the runs", [_about(subject) for subject in subjects]),
+            Section("About the runs", abouts if few else [Folded("Run by run", abouts)]),
         ],
     )
 
@@ -109,6 +109,8 @@ def _findings(comparison: Comparison, few: bool) -> list[Part]:
         noun = "note" if all(card.tone == "note" for card in rest) else "finding"
         label = f"{subject.name}: " + f"{count(len(rest), noun)} and " * bool(rest) + "the checks"
         folded.append(Folded(label, [*rest, *finding_cards.other_checks(subject)]))
+    if not few:
+        folded = [Folded("All findings and checks, run by run", folded)]
     return [*sorted(shown, key=lambda card: card.tone != "error"), *folded]
 
 
