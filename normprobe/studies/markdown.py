@@ -9,7 +9,15 @@ from normprobe.report.chart import Chart
 from normprobe.report.figure_files import FOLDER
 from normprobe.report.page import REPORT
 from normprobe.studies.overview import overview
-from normprobe.studies.pages import CRITERIA_HEADER, OTHERS, RULE, charts_of, criterion_row, tally
+from normprobe.studies.pages import (
+    CRITERIA_HEADER,
+    OTHERS,
+    RULE,
+    charts_of,
+    criterion_row,
+    main_chart,
+    tally,
+)
 from normprobe.studies.verdict import Result
 
 README = "README.md"
@@ -43,10 +51,13 @@ def study_markdown(result: Result, caveat: str, facts: Mapping[str, str]) -> str
 def index_markdown(
     results: Sequence[Result], caveat: str, facts: Mapping[str, str], others: Sequence[Path] = ()
 ) -> str:
-    rows = []
+    # GitHub would shrink a figure in a cell to a thumbnail, so the figures follow the table.
+    rows, figures = [], []
     for result in results:
-        name = result.study.id
-        figure = "" if result.reason else f'<img src="figures/{name}.png" alt="{name}" width="360">'
+        name, figure = result.study.id, ""
+        if chart := main_chart(result):
+            figure = f"[below](#{name})"
+            figures += [f"## {name}", _image(chart)]
         claim, measured = _plain(result.study.claim), _plain(result.measured)
         rows.append(
             [f"[{name}]({name}/{README})", claim, measured, f"**{result.verdict}**", figure]
@@ -58,7 +69,7 @@ def index_markdown(
         parts.append(_image(chart))
     if others:
         parts.append(f"{OTHERS}: {', '.join(_link(other) for other in others)}.")
-    return _document([*parts, table, f"{RULE} {files}", _facts(facts)])
+    return _document([*parts, table, f"{RULE} {files}", *figures, _facts(facts)])
 
 
 def _image(chart: Chart) -> str:

@@ -39,6 +39,11 @@ def charts_of(result: Result) -> list[Chart]:
     return [replace(chart, caption=f"{chart.caption} {spread}".strip()) for chart in charts]
 
 
+def main_chart(result: Result) -> Chart | None:
+    """The study's first chart, named as the index files it."""
+    return next((replace(chart, name=result.study.id) for chart in charts_of(result)), None)
+
+
 def criterion_row(check: Check) -> list[str]:
     return [
         ("Control: " if check.criterion.control else "") + check.criterion.text,
@@ -82,7 +87,7 @@ def index_page(
         study, tone = result.study, _TONES[result.verdict]
         link = Cell(study.id, href=f"{study.id}/{REPORT}")
         rows.append([link, study.claim, Cell(result.verdict, tone)])
-        main = next((replace(chart, name=study.id) for chart in charts_of(result)), None)
+        main = main_chart(result)
         cards.append(
             Card(tone, result.verdict, study.id, result.measured, study.source, chart=main)
         )

@@ -96,7 +96,7 @@ def _publish_study(whole: Reproduction, result: Result, jobs: Sequence[Job]) -> 
     places = {job: Path() if job is jobs[0] else Path(slug(job.arm)) for job in stored}
     for job, place in places.items():
         load_run(job.run_folder).save(folder / place, overwrite=True)
-    runs = [f"{job.arm} in {(result.study.id / place).as_posix()}" for job, place in places.items()]
+    runs = [f"{(result.study.id / place).as_posix()}/ ({job.arm})" for job, place in places.items()]
     facts = _facts(whole, [result]) | {"Stored runs, of the first seed": "; ".join(runs)}
     write_page(pages.study_page(result, whole.caveat, facts), folder)
     text = markdown.study_markdown(result, whole.caveat, facts)

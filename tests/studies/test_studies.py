@@ -26,9 +26,9 @@ def check_published(result, folder):
     assert "toy scale" in (page / "report.html").read_text()
     assert load_run(page).info.name.startswith(result.study.id)
     for readme in (page / "README.md", folder / "README.md"):
-        links = re.findall(r'\]\(([^)]+)\)|src="([^"]+)"', readme.read_text())
-        assert links
-        assert all((readme.parent / "".join(link)).is_file() for link in links)
+        links = re.findall(r"\]\(([^#)]+)\)", readme.read_text())
+        assert any(link.endswith(".png") for link in links)
+        assert all((readme.parent / link).is_file() for link in links)
 
 
 @pytest.mark.parametrize("name", [name for name in all_studies() if name != "pretrained"])

@@ -48,7 +48,7 @@ def _charts(data: Data) -> list[Chart]:
     cosine = Axis("mean |cosine|", "log")
     panels = [
         dots("Gradient along the mean", pick(data, "along the mean"), cosine),
-        dots("Gradient along the output", pick(data, "along the output"), cosine),
+        dots("Gradient along the normalized input", pick(data, "along the output"), cosine),
         dots("After training", pick(data, "gain"), GAIN),
     ]
     caption = f"A cosine near 0 means that the norm removes that part of the gradient. {ABOUT_GAIN}"
@@ -99,7 +99,8 @@ STUDY = Study(
         ),
     ],
     measured="The gradient behind LayerNorm has cosine {0} with the mean's direction (DetachNorm: "
-    "{6}). In training, detaching costs {3} nats, gain and bias add {4}, and AdaNorm adds {5}.",
+    "{6}). Detaching μ and σ costs {3} nats of held-out loss. Gain and bias improve it by {4}, "
+    "and AdaNorm by {5}, where a negative number is worse.",
     charts=_charts,
     setting="Derivatives: each norm alone, on Gaussian inputs and gradients, in float64. Training: "
     f"pre-norm decoder-only, 6 blocks, width 64, Xavier init, {_RECIPE}.",

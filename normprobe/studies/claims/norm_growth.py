@@ -11,7 +11,7 @@ from normprobe.record import MODEL
 from normprobe.reference import Transformer
 from normprobe.report.chart import Axis, Chart
 from normprobe.studies.corpus import Batch
-from normprobe.studies.panels import STEP, along, dots, guide, pick
+from normprobe.studies.panels import STEP, along, dots, guide, pick, typical
 from normprobe.studies.readings import last_over_first
 from normprobe.studies.study import Criterion, Data, Floats, Readings, Study
 from normprobe.studies.training import Recipe
@@ -63,13 +63,18 @@ def _saturation_rise(design: str, data: Data) -> Floats:
 def _charts(data: Data) -> list[Chart]:
     steps = data["Pre-LN"]["step"]
     fits = [guide("a + b√t", steps[0], np.median(data[name]["fit"], 0)) for name in _DESIGNS]
-    cosine = Axis("cosine between θ and 1000·θ", include=[0, 1])
+    cosine = Axis("saturation", include=[0, 1])
     panels = [
         along("Growth", pick(data, "norm"), Axis("parameter norm"), STEP, steps, guides=fits),
         dots("Saturation at initialization", pick(data, "initial"), cosine),
         dots("Saturation after training", pick(data, "trained"), cosine),
     ]
-    return [Chart("norm-growth", "Parameter norm and saturation", panels)]
+    post, pre = (typical(data[name]["trained"]) for name in _DESIGNS)
+    caption = (
+        "Saturation is the cosine between the features under θ and under 1000·θ, so a saturated "
+        f"network has 1. Training ends at {post} for Post-LN and {pre} for Pre-LN."
+    )
+    return [Chart("norm-growth", "Parameter norm and saturation", panels, caption)]
 
 
 STUDY = Study(
@@ -104,8 +109,8 @@ STUDY = Study(
             control=True,
         ),
     ],
-    measured="The Pre-LN norm grows {6}×. The best exponent is {1} for Post-LN and {4} for Pre-LN, "
-    "and √t fits with R² {0} and {3}. Training changes saturation by {2} and {5}.",
+    measured="The parameter norm goes as t^{1} for Post-LN and t^{4} for Pre-LN, where it grows "
+    "{6}×, and √t fits with R² {0} and {3}. Training adds {2} and {5} to the saturation.",
     charts=_charts,
     setting=f"Decoder-only, 2 blocks, width 64, gpt-scaled init, {_RECIPE}, no weight decay.",
     differences=[

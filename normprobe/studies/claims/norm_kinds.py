@@ -65,7 +65,9 @@ def _charts(data: Data) -> list[Chart]:
         dots("Later tokens altered", pick(data, "future"), change),
         along("Gradient", pick(data, "gradient"), Axis("gradient norm of the block", "log")),
     ]
-    return [Chart("norm-kinds", "Batch dependence, causality and gradient profile", panels)]
+    caption = "Weight norm starts as the same function as layer norm, and its line covers that one."
+    title = "Six normalizers: batch dependence, causality and gradient profile"
+    return [Chart("norm-kinds", title, panels, caption)]
 
 
 STUDY = Study(

@@ -41,8 +41,8 @@ def _charts(data: Data) -> list[Chart]:
         return {design: data[f"{design}, {init}"][name] for design in _DESIGNS}
 
     steps = next(iter(data.values()))["step"]
-    ratio = Axis("L1 gradient, first block / last block", "log")
-    gradient = Axis("L1 gradient of the second FFN matrix", "log")
+    ratio = Axis("L1 gradient, first / last block", "log")
+    gradient = Axis("L1 gradient, 2nd FFN matrix", "log")
     return [
         Chart(
             "normformer",
