@@ -23,14 +23,19 @@ from normprobe.errors import NormProbeError
 from normprobe.record import Run, Stack, metric_label
 
 # All three are the first block's gradient over the last block's.
-#: Stacks that train stay above about 1/10. The Post-LN decoder of an 18-block nn.Transformer,
-#: the textbook failure, starts between 1/25 and 1/70.
+#: The Post-LN decoder of an 18-block nn.Transformer, the textbook failure, starts between 1/21
+#: and 1/73. Its encoder, which trains, stays above 1/4.
 VANISHING = 1 / 20
 #: Pre-LN gives about √depth, and up to a few tens with small embeddings.
 EXPLODING = 100.0
-#: At initialization a deep nn.Transformer gives 1.45 to 2.6 with Pre-LN and under 1.2 with
-#: Post-LN. Healthy Pre-LN stacks keep it, hence only a note.
-MISMATCH = 1.4
+#: Healthy Pre-LN stacks show this, hence only a note.
+MISMATCH = 2.0
+#: Less counts if a line explains half of the profile's variance. At initialization an
+#: nn.Transformer of 12 to 24 blocks gives 1.45 to 2.5 with Pre-LN, and under 1 with Post-LN.
+STEADY_MISMATCH, STEADY = 1.4, 0.5
+#: Post-LN stacks that go on to train well dip to 1/60 for some tens of steps. So there, a tilt
+#: that arose in training is a note until it is this steep, or has lasted this many steps.
+STEEP, LASTING = 100.0, 100
 #: Steps under one median, so that a single odd batch decides nothing.
 WINDOW = 10
 #: Blocks whose trained parameters differ more than this in number are not like for like.
@@ -57,6 +62,7 @@ _EXPLODING_OTHERWISE = (
     "attention (QK-norm cures it) and for norm gains far above 1."
 )
 _SOLVED_ADVICE = "The loss is already low, so little is left to learn and this does no harm."
+_YOUNG_ADVICE = "It is recent and mild, and often passes. If it stays or deepens, act on it."
 _MISMATCH_ADVICE = {
     "pre": "This is usual for Pre-LN, whose stream grows with depth, and Adam evens most of it "
     "out. If late blocks learn too little, try NormFormer, Mix-LN or LayerNorm Scaling.",
@@ -107,10 +113,12 @@ def exploding_gradients(evidence: Evidence) -> Iterator[Finding]:
 
 def gradient_mismatch(evidence: Evidence) -> Iterator[Finding]:
     for history in _histories(evidence):
-        held = history.beyond(MISMATCH) & ~history.beyond(EXPLODING)
+        limit = STEADY_MISMATCH if history.explained() > STEADY else MISMATCH
+        held = history.beyond(limit) & ~history.beyond(EXPLODING)
         if held[-1]:
             advice = _MISMATCH_ADVICE.get(history.stack.placement, _MISMATCH_OTHERWISE)
-            yield history.finding("gradient-mismatch", "note", "grows", MISMATCH, held, advice)
+            step = history.onset(limit, held)
+            yield history.finding("gradient-mismatch", "note", "grows", step, advice)
 
 
 class _History:
@@ -134,31 +142,45 @@ class _History:
         fitted = -self.slopes * self.spans
         return np.asarray((self.ratios / math.log(limit) > 1) & (fitted / math.log(limit) > 0.5))
 
+    def explained(self) -> float:
+        """The share of the latest profile's variance that the fitted line accounts for."""
+        known = np.flatnonzero(np.isfinite(self.logs[-1]))
+        return float(self.slopes[-1] ** 2 * known.var() / self.logs[-1, known].var())
+
     def alarm(
         self, evidence: Evidence, id: str, verb: str, limit: float, advice: str
     ) -> Iterator[Finding]:
         held = self.beyond(limit)
-        if held[-1]:
-            losses = evidence.losses[1][-self.window :]
-            if len(self.steps) > 1 and len(losses) and evidence.is_solved(np.median(losses)):
-                yield self.finding(id, "note", verb, limit, held, _SOLVED_ADVICE)
-            else:
-                yield self.finding(id, "warning", verb, limit, held, advice)
+        if not held[-1]:
+            return
+        step = self.onset(limit, held)
+        losses = evidence.losses[1][-self.window :]
+        young = not held[0] and step > self.steps[-1] - LASTING
+        if len(self.steps) > 1 and len(losses) and evidence.is_solved(np.median(losses)):
+            yield self.finding(id, "note", verb, step, _SOLVED_ADVICE)
+        elif young and self.stack.placement == "post" and abs(self.ratios[-1]) < math.log(STEEP):
+            yield self.finding(id, "note", verb, step, f"{_YOUNG_ADVICE} {advice}")
+        else:
+            yield self.finding(id, "warning", verb, step, advice)
 
-    def finding(
-        self, id: str, severity: Severity, verb: str, limit: float, held: Flags, advice: str
-    ) -> Finding:
+    def onset(self, limit: float, held: Flags) -> int:
+        """The step since which the profile has been past `limit`."""
         start = (len(held) - int(final_streak(held))) * self.window
         past = self.step_ratios / math.log(limit) > 1
         # The onset lies within a window of where the medians cross.
         start = max(start - self.window // 2, 0)
-        step = int(self.steps[start + np.argmax(past[start:])])
+        return int(self.steps[start + np.argmax(past[start:])])
+
+    def finding(self, id: str, severity: Severity, verb: str, step: int, advice: str) -> Finding:
         first, last = np.flatnonzero(np.isfinite(self.logs[-1]))[[0, -1]].tolist()
         since = f", since step {step:,}" if len(self.steps) > 1 else ""
+        taken = len(self.steps) - (len(self.logs) - 1) * self.window
+        basis = f" These are medians of the last {taken} measured steps." if taken > 1 else ""
         message = (
             f"The gradient {verb} toward the input of {self.stack.name}: block {first} gets "
             f"{times(np.exp(self.ratios[-1]))} the {metric_label(self.metric)} of block {last}"
             f"{since}. The fitted change is {number(np.exp(abs(self.slopes[-1])))}× a block."
+            f"{basis}"
         )
         return Finding(
             id=id,

@@ -72,6 +72,17 @@ class Evidence:
         """A site's position in the forward pass, as far as the layout tells it."""
         return self._positions.get(name, len(self.blocks))
 
+    def gradient_source(self, names: list[str]) -> str:
+        """Of the sites that show something in their gradient, the one that it flowed from.
+
+        That is the last in the forward pass. A tensor outside the blocks may only have been
+        defined late, so it does not count if a clean block lies between it and the others.
+        """
+        inside = [self.order(name) for name in names if self.sites[name].block is not None]
+        reach = max(inside, default=math.inf) + 1
+        linked = [n for n in names if self.order(n) < reach or self.sites[n].role == "head"]
+        return max(reversed(linked), key=self.order)
+
     def placement(self, stack: str | None) -> Placement:
         return "unknown" if stack is None else self.layout.stack(stack).placement
 
@@ -161,15 +172,17 @@ class Evidence:
     def _positions(self) -> dict[str, float]:
         positions: dict[str, float] = {name: index for index, name in enumerate(self.blocks)}
         for kind in ("parameter", "module", "expert"):
-            # Outside the blocks, only roles and the order of definition tell where a site lies.
+            # Outside the blocks, only roles, names and the order of definition tell the place.
             reached = -1.0
             for site in self.layout.of_kind(kind):
                 if (block := self.layout.block_of(site)) is not None:
                     reached = positions[site.name] = positions[block]
-                elif site.role == "embedding":
+                elif site.role == "embedding" or (site.role == "norm" and "emb" in site.name):
                     positions[site.name] = -1
                 elif site.role == "head":
                     positions[site.name] = len(self.blocks)
+                elif reached < 0 and site.role == "norm" and "final" in site.name:
+                    positions[site.name] = len(self.blocks) - 0.5
                 else:
                     positions[site.name] = reached + 0.5
         return positions

@@ -32,7 +32,15 @@ class Fit:
     def predict(self, steps: ArrayLike) -> Floats:
         return self.offset + self.scale * np.asarray(steps, dtype=np.float64) ** self.exponent
 
+    @property
+    def at_bound(self) -> bool:
+        """Whether the exponent ran into the end of its range. Its intervals then mean nothing."""
+        return not _EXPONENTS[0] * 1.001 < self.exponent < _EXPONENTS[1] / 1.001
+
     def describe(self) -> str:
+        if self.at_bound:
+            shape = "levels off: p ≤" if self.exponent < 1 else "turns late and sharply: p ≥"
+            return f"a norm that {shape} {self.exponent:.2g} (R² = {self.r_squared:.3f})"
         terms = [f"a = {self.scale:.3g} ± {self.scale_margin:.2g}"]
         if self.law == "power":
             terms.append(f"p = {self.exponent:.2f} ± {self.exponent_margin:.2g}")

@@ -26,8 +26,8 @@ _ADVICE = {
     "above 0 (1e-8 is 0 in fp16), and check the learning rate at this step.",
     "sudden": "Look in this place for a softmax over a fully masked row, a division by zero, or "
     "a log or root of a negative number, and check this step's batch.",
-    "overflow": "This is an overflow. Use bf16 in place of fp16, and stop the growth with a lower "
-    "learning rate, a longer warm-up or QK-norm.",
+    "overflow": "This is an overflow. Stop the growth with a lower learning rate, a longer "
+    "warm-up or QK-norm. If you compute in fp16, move to bf16.",
     "loss": "Check for a batch in which every label is ignored, for a log of 0, and for logits "
     "that overflow: compute the loss in fp32.",
     "backward": "Look in this place for an operation whose derivative is infinite, such as a root "
@@ -122,8 +122,7 @@ def _origin(evidence: Evidence, step: int) -> _Origin:
         detail = "The loss has it" + (", though every block's output is finite." if finite else ".")
         return _Origin("forward pass", MODEL, "loss", detail, "loss")
     if gradients:
-        # It flows from its source toward the input, so the source is the last to have it.
-        source = evidence.sites[gradients[-1]]
+        source = evidence.sites[evidence.gradient_source(gradients)]
         site = evidence.layout.block_of(source) or source.name
         detail = f"It reached {count(len(gradients), 'gradient')}, starting from {source.name}."
         return _Origin("backward pass", site, "grad_norm", detail, "backward")

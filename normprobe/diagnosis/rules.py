@@ -28,7 +28,7 @@ Rule = Callable[[Evidence], Iterable[Finding]]
 RULES: dict[str, tuple[Rule, str]] = {
     "nonfinite": (nonfinite, "Every value is finite"),
     "broken-series": (broken_series, "The checkpoints are distinct and in order"),
-    "bad-init": (bad_init, "The first weights and logits have a sane scale"),
+    "bad-init": (bad_init, "Nothing measured at the first step is out of scale"),
     "disconnected": (disconnected, "A gradient reaches every trainable tensor"),
     "not-updating": (not_updating, "Every tensor that should move does"),
     "dead-rows": (dead_rows, "No used embedding row is dead and no expert is idle"),
@@ -50,7 +50,7 @@ EFFECTS = {
     "bad-init": (*_DEPTH, "disconnected", "attention-logit-growth", "fp16-headroom"),
     "dead-rows": ("spike",),
     "attention-logit-growth": (*_DEPTH, "spike"),
-    "runaway-norm": (*_DEPTH, "activation-growth", "spike"),
+    "runaway-norm": (*_DEPTH, "activation-growth", "spike", "disconnected"),
     "activation-growth": (*_DEPTH, "spike", "fp16-headroom"),
     "exploding-gradients": ("spike",),
 }
@@ -122,14 +122,14 @@ def _demoted_if_effect(finding: Finding, findings: list[Finding]) -> Finding:
 
 def _came_earlier(effect: Finding, cause: Finding) -> bool:
     # Growth is dated by when it crosses a threshold, which says nothing of what came first.
-    dated = effect.id in (*_DEPTH, "spike") and effect.metric != "param_norm"
+    dated = effect.id in (*_DEPTH, "spike", "disconnected") and effect.metric != "param_norm"
     return dated and (effect.step or 0) + DATING_ERROR < (cause.step or 0)
 
 
 def _may_share_place(cause: Finding, effect: Finding) -> bool:
     if cause.id == "broken-series":
         return True
-    if effect.id == "disconnected" and cause.block is None:
+    if effect.id == "disconnected" and None in (cause.block, effect.block):
         return False
     # The stream carries scale through a whole stack. Spikes and cuts belong to one block.
     local = effect.id in ("spike", "disconnected") and None not in (cause.block, effect.block)

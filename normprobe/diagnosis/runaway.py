@@ -19,8 +19,6 @@ GROWTH = 3.0
 SMALLEST_RMS = 0.1
 #: If this share of the growth falls between two samples, it is a spike and no trend.
 ONE_JUMP = 0.7
-#: The stretches tried: the whole run, its last half, its last quarter, and so on.
-STRETCHES = 6
 POINTS = 4
 
 
@@ -31,7 +29,8 @@ def runaway_norm(evidence: Evidence) -> Iterator[Finding]:
     names = [site.name for site in evidence.parameters]
     clocks = _clocks(evidence, steps)
     growth, starts = np.zeros(len(names)), np.zeros(len(names), dtype=np.intp)
-    for halvings in reversed(range(STRETCHES)):
+    # The stretches tried: the whole run, its last half, its last quarter, and so on.
+    for halvings in reversed(range(len(steps).bit_length())):
         start = steps[-1] - (steps[-1] - steps[0]) / 2**halvings
         rows = np.searchsorted(steps, np.linspace(start, steps[-1], POINTS))
         if len(np.unique(rows)) < POINTS:

@@ -1,6 +1,7 @@
 """Spikes of the gradient or the update: which of them matter, and where they began."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -22,9 +23,17 @@ from normprobe.record import MODEL, metric_label
 #: held before, and a schedule may restart at any of them. So a warning needs this jump over the
 #: highest level so far; healthy runs rarely pass 10.
 OVER_HIGHEST = 20.0
-#: Or a gradient this far over every value of the window before, and ten times as far once the
-#: task is solved and gradients are erratic.
-OVER_RECENT, OVER_RECENT_IF_SOLVED = 30.0, 300.0
+#: Some healthy models jump a lot, and now and then by more. Up to this size, a gradient must
+#: also be a jump over the largest recent value.
+OVER_HIGHEST_IN_NOISE = 100.0
+#: Or the whole model's gradient jumps, and a part's is this far over every recent value. It
+#: takes more once the task is solved and gradients are erratic.
+OVER_RECENT, OVER_RECENT_IF_SOLVED = 20.0, 300.0
+#: Or a block jumps this many times more than the next. A hard batch lifts neighbours alike, to
+#: within 20 times.
+EDGE = 30.0
+#: A lesser jump just before a spike is its beginning if it is this far over every recent value.
+PRELUDE = 3.0
 #: The stream varies little between batches, so this jump puts the source in the forward pass.
 FORWARD_JUMP = 3.0
 #: Jumps within this many steps of each other are one spike.
@@ -33,7 +42,7 @@ SAME_SPIKE = 20
 SETTLING = 100
 #: A spike did harm if the median loss of the next steps is this far above that of those before.
 HARM = 1.25
-#: Once a task is solved, one wrong label multiplies the batch's loss by at least this.
+#: A bad batch, such as one wrong label on a solved task, multiplies the loss by at least this.
 HARD_BATCH = 3.0
 
 _ADVICE = {
@@ -61,13 +70,19 @@ def spike(evidence: Evidence) -> Iterator[Finding]:
     found.sort(key=lambda jump: jump.step)
     if grave := [jump for jump in found if _is_grave(evidence, jump)]:
         # It may have begun smaller, in the steps just before.
-        first, by_step = grave[0], {jump.step: jump for jump in reversed(found)}
+        first = grave[0]
+        by_step = {jump.step: jump for jump in reversed(found) if jump.over_recent > PRELUDE}
         while first.step - 1 in by_step:
             first = by_step[first.step - 1]
         yield _describe(evidence, [first, *grave], grave=True)
         return
     settled = evidence.run.steps[0] + SETTLING
-    if notable := [jump for jump in found if jump.over_recent > JUMP or jump.step >= settled]:
+    notable = [
+        jump
+        for jump in found
+        if jump.over_recent > JUMP or jump.over_highest > OVER_HIGHEST or jump.step >= settled
+    ]
+    if notable:
         yield _describe(evidence, notable, grave=False)
 
 
@@ -75,20 +90,28 @@ def _is_grave(evidence: Evidence, jump: Jump) -> bool:
     steps, losses = evidence.losses
     row = int(np.searchsorted(steps, jump.step))
     if not 0 < row < len(steps):
-        return _is_extreme(jump, OVER_RECENT)
+        return _is_extreme(evidence, jump, OVER_RECENT)
     before, after = np.median(losses[max(row - WINDOW, 0) : row]), losses[row : row + WINDOW]
     lowest = losses[max(row - FEWEST_BEFORE, 0) : row].min()
     settled = np.median(after) if len(after) == WINDOW else np.nan
     if evidence.is_solved(lowest):
         hard_batch = HARD_BATCH * lowest < losses[row] < 2 * evidence.untrained_loss
         lost = settled > max(HARM * before, evidence.untrained_loss / 2)
-        return bool(lost or (_is_extreme(jump, OVER_RECENT_IF_SOLVED) and not hard_batch))
-    return bool(_is_extreme(jump, OVER_RECENT) or settled > HARM * before > 0)
+        return bool(lost or (_is_extreme(evidence, jump, OVER_RECENT_IF_SOLVED) and not hard_batch))
+    return bool(_is_extreme(evidence, jump, OVER_RECENT) or settled > HARM * before > 0)
 
 
-def _is_extreme(jump: Jump, over_recent: float) -> bool:
-    sudden = jump.metric == "grad_norm" and jump.over_recent > over_recent
-    return jump.over_highest > (1 if sudden else OVER_HIGHEST)
+def _is_extreme(evidence: Evidence, jump: Jump, over_recent: float) -> bool:
+    if jump.metric != "grad_norm":
+        return jump.over_highest > OVER_HIGHEST
+    sharp = any(
+        jump.factors.get(block, 0) > EDGE * jump.factors.get(following, np.inf) > 0
+        for stack in evidence.layout.stacks
+        for block, following in pairwise(stack.blocks)
+    )
+    if sharp or (jump.over_recent > over_recent and jump.overall > JUMP):
+        return jump.over_highest > 1
+    return jump.over_highest > (OVER_HIGHEST if jump.over_recent > JUMP else OVER_HIGHEST_IN_NOISE)
 
 
 def _describe(evidence: Evidence, found: list[Jump], *, grave: bool) -> Finding:
@@ -112,7 +135,7 @@ def _describe(evidence: Evidence, found: list[Jump], *, grave: bool) -> Finding:
     if later := [f"{spike[0]:,}" for spike in spikes[1:]]:
         message += f" There came {count(len(later), 'more spike')}, at step {listing(later)}."
     if not grave:
-        message += " A jump of this size does no harm by itself."
+        message += " Healthy runs show such jumps too: act if they grow or the loss suffers."
     cause = metric if metric in _ADVICE else "batch" if source == MODEL else "block"
     return evidence.finding(
         "spike",
@@ -139,7 +162,10 @@ def _source(evidence: Evidence, jump: Jump) -> str:
     now = evidence.values("act_rms", evidence.blocks, np.array([jump.step]))[0]
     if (jumped := now > FORWARD_JUMP * usual).any():
         return evidence.blocks[int(jumped.argmax())]
-    # A gradient flows toward the input, so it began in the last part that shows it.
-    after_the_blocks = evidence.order(involved[-1]) > len(evidence.blocks) - 1
+    losses = evidence.values("loss", [MODEL], np.append(earlier, jump.step))[:, 0]
+    if losses[-1] > HARD_BATCH * median(losses[:-1]) > 0 and len(blocks) > len(evidence.blocks) / 2:
+        return MODEL
+    source = evidence.gradient_source(involved)
+    after_the_blocks = evidence.order(source) > len(evidence.blocks) - 1
     whole = len(blocks) > 0 if evidence.blocks else len(involved) == len(jump.factors)
-    return MODEL if after_the_blocks and whole else involved[-1]
+    return MODEL if after_the_blocks and whole else source

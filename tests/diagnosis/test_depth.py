@@ -96,3 +96,30 @@ def test_missing_gradients_are_unchecked_and_never_vanishing():
 def test_an_unknown_stack_is_refused():
     with pytest.raises(NormProbeError, match="This run has: h"):
         depth_profile(Sketch().run(), "decoder", 0)
+
+
+@pytest.mark.parametrize(
+    ("placement", "ratio", "onset", "steps", "severity"),
+    [
+        ("post", 1 / 50, 20, 60, "note"),
+        ("post", 1 / 50, 20, 130, "warning"),
+        ("post", 1 / 50, 0, 60, "warning"),
+        ("post", 1 / 500, 20, 60, "warning"),
+        ("pre", 1 / 50, 20, 60, "warning"),
+    ],
+)
+def test_a_mild_recent_dip_of_post_ln_is_a_note(placement, ratio, onset, steps, severity):
+    run = Sketch(placement=placement).run(steps, tilt(ratio, when=lambda step: step >= onset))
+    assert summary(only(run)) == ("vanishing-gradients", severity, None, onset)
+
+
+@pytest.mark.parametrize(
+    ("profile", "expected"),
+    [([17, 14, 12, 10], 1), ([63, 26, 23, 38], 0), ([90, 26, 23, 38], 1), ([13, 12, 11, 10], 0)],
+)
+def test_a_small_mismatch_counts_only_as_a_steady_trend(profile, expected):
+    def alter(step, values):
+        for name in values["grad_norm"]:
+            values["grad_norm"][name] = profile[int(name[2])] if name.startswith("h.") else 10
+
+    assert [f.id for f in diagnose(Sketch(4).run(1, alter))] == ["gradient-mismatch"] * expected

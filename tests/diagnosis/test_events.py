@@ -175,3 +175,52 @@ def test_a_schedule_that_restarts_is_quiet():
             scale(values, metric, "", (1 - step % 400 / 400) ** 3)
 
     assert alarms(Sketch().run(900, alter)) == []
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_updates_that_rise_through_a_long_warm_up_are_no_spike(power):
+    def alter(step, values):
+        for metric in ("lr", "update_norm"):
+            scale(values, metric, "", ((step + 1) / 2000) ** power)
+
+    assert alarms(Sketch().run(450, alter)) == []
+
+
+def noisy(at, prefix, size):
+    """Every seventh batch is hard, from the start, and step `at` jumps by `size`."""
+
+    def alter(step, values):
+        scale(values, "grad_norm", "", 8 if step % 7 == 2 else 1)
+        scale(values, "grad_norm", prefix, size if step == at else 1)
+
+    return alter
+
+
+@pytest.mark.parametrize(
+    ("prefix", "size", "expected"),
+    [("", 40, ("note", None)), ("", 200, ("warning", None)), ("h.2.", 50, ("warning", 2))],
+)
+def test_among_hard_batches_a_spike_must_be_large_or_confined(prefix, size, expected):
+    finding = only(Sketch().run(80, noisy(59, prefix, size)))
+    assert summary(finding) == ("spike", *expected, 59)
+
+
+@pytest.mark.parametrize(("factor", "id"), [(math.inf, "nonfinite"), (100, "spike")])
+@pytest.mark.parametrize(
+    ("name", "role", "block"), [("input.weight", "other", 1), ("embed_norm.weight", "norm", 5)]
+)
+def test_an_input_layer_that_is_defined_last_is_not_blamed(factor, id, name, role, block):
+    sketch = Sketch()
+    sketch.add(name, role, (64,), 1.0)
+    reached = (name, *blocks_up_to(block))
+    run = sketch.run(60, lambda s, v: scale(v, "grad_norm", reached, factor if s == 45 else 1))
+    assert summary(only(run)) == (id, "warning", block, 45)
+
+
+def test_a_jump_of_the_loss_blames_no_block_where_the_head_is_tied():
+    def alter(step, values):
+        del values["grad_norm"]["head.weight"]
+        for metric in ("loss", "grad_norm"):
+            scale(values, metric, "", 100 if step == 45 else 1)
+
+    assert summary(only(Sketch().run(80, alter))) == ("spike", "warning", None, 45)

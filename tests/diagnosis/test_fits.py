@@ -53,3 +53,10 @@ def test_too_little_to_fit():
     assert fit_growth(STEPS, np.ones(len(STEPS))) == []
     with pytest.raises(NormProbeError, match="one norm for each step"):
         fit_growth([1, 2], [1])
+
+
+def test_a_norm_that_levels_off_is_said_to():
+    fits = by_law(STEPS, 30 - 5 * np.exp(-STEPS / 30))
+    assert [law for law, fit in fits.items() if fit.at_bound] == ["power"]
+    assert "levels off" in fits["power"].describe()
+    assert "±" not in fits["power"].describe()

@@ -218,3 +218,13 @@ def test_a_sound_series_passes_only_what_weights_can_show():
         "attention-logit-growth",
         "runaway-norm",
     }
+
+
+def test_a_runaway_in_the_last_steps_of_a_long_run():
+    steps = [*range(0, 99_000, 100), *range(99_000, 100_000, 10)]
+    run = Sketch(2).run(
+        steps, lambda s, v: scale(v, "param_norm", "head", 1.01 ** max(s - 99_700, 0))
+    )
+    (finding,) = alarms(run)
+    assert (finding.id, finding.site) == ("runaway-norm", "head.weight")
+    assert finding.step > 99_700

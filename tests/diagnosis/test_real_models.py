@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import normprobe
+from normprobe.diagnosis import divergence, reaches, review
 
 VOCABULARY = 100
 
@@ -92,3 +93,51 @@ def test_a_block_left_out_of_the_optimizer():
         return [p for name, p in model.named_parameters() if "decoder.layers.2" not in name]
 
     assert train(5, prepare) == [("not-updating", "core.decoder.layers", 2, 0)]
+
+
+def tiny_stack(depth):
+    layers = [nn.TransformerEncoderLayer(8, 2, 16, norm_first=True) for _ in range(depth)]
+    return nn.Sequential(nn.Linear(8, 8), *layers)
+
+
+@pytest.mark.filterwarnings("ignore:.*First NaN")
+@pytest.mark.parametrize("steps", [0, 1, 25])
+@pytest.mark.parametrize("depth", [0, 1, 2])
+@pytest.mark.parametrize("poisoned", [False, True])
+def test_odd_runs_are_reviewed(steps, depth, poisoned):
+    torch.manual_seed(0)
+    model = tiny_stack(depth)
+    for parameter in model.parameters() if poisoned else []:
+        nn.init.constant_(parameter, math.nan)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with normprobe.Probe(model, optimizer) as probe:
+        for _ in range(steps):
+            model(torch.randn(6, 4, 8)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    raised = [f.id for f in normprobe.diagnose(probe.run) if f.severity != "note"]
+    assert raised == (["nonfinite"] if poisoned and steps else [])
+    assert divergence(probe.run, probe.run) is None
+
+
+@pytest.mark.parametrize(("fill", "expected"), [(None, []), (math.nan, ["nonfinite"])])
+def test_weights_alone_are_reviewed(tmp_path, fill, expected):
+    weights = tiny_stack(3).state_dict()
+    if fill is not None:
+        weights = {name: torch.full_like(tensor, fill) for name, tensor in weights.items()}
+    torch.save(weights, tmp_path / "model.pt")
+    result = review(normprobe.scan_checkpoints([tmp_path / "model.pt"]))
+    assert [finding.id for finding in result.findings] == expected
+    assert {"vanishing-gradients", "spike"} <= {check.id for check in result.unchecked}
+
+
+def test_a_padding_row_and_cloned_layers_raise_nothing():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model = nn.Sequential(
+        nn.Embedding(20, 16, padding_idx=0), nn.TransformerEncoder(layer, 3), nn.Linear(16, 20)
+    )
+    ids = torch.arange(20).repeat(4, 1)
+    run = normprobe.snapshot(model, lambda m: nn.functional.cross_entropy(m(ids).mT, ids))
+    assert not reaches(normprobe.diagnose(run), "warning")
+    assert "dead-rows" in {check.id for check in review(run).passed}
