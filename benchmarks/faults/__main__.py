@@ -1,4 +1,4 @@
-"""python -m benchmarks.faults {calibration,held-out} FOLDER
+"""python -m benchmarks.faults {calibration,revision,held-out} FOLDER
 
 Trains whatever FOLDER does not hold yet, then diagnoses all of it and prints the rates.
 """
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("set", choices=["calibration", "held-out"])
+    parser.add_argument("set", choices=["calibration", "revision", "held-out"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--no-training", action="store_true", help="score the stored runs only")
     options = parser.parse_args()
@@ -57,9 +57,10 @@ def _cases(name: str, folder: Path) -> Iterator[tuple[str, "Training", "Expected
 
     def seed_if_missing(case: str) -> int | None:
         done = (folder / case / "case.json").exists()
-        return None if done else zlib.crc32(f"{name}/{case}".encode())
+        salt = "calibration" if name == "calibration" else "held-out"
+        return None if done else zlib.crc32(f"{salt}/{case}".encode())
 
-    for family in models.CALIBRATION if name == "calibration" else models.HELD_OUT:
+    for family in models.SETS[name]:
         for kind, plant in planted.FAULTS.items():
             if seed := seed_if_missing(case := f"{kind}.{family.name}"):
                 training = Training.of(family, seed, planted.STEPS)

@@ -23,10 +23,15 @@ PRETRAINED: dict[str, dict[str, Task]] = {
         "google-t5/t5-small": "seq2seq",
         "distilbert/distilbert-base-uncased": "masked",
     },
-    "held-out": {
+    "revision": {
         "EleutherAI/pythia-70m": "causal",
         "google/flan-t5-small": "seq2seq",
         "sentence-transformers/all-MiniLM-L6-v2": "classes",
+    },
+    "held-out": {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": "causal",
+        "FacebookAI/roberta-base": "masked",
+        "intfloat/e5-small-v2": "classes",
     },
 }
 
@@ -104,7 +109,7 @@ def zero_gates(t: Training) -> bool:
 
 @recipe
 def zero_projections(t: Training) -> bool:
-    if t.family.ffn_out is None or t.family.name == "olmo2":
+    if t.family.ffn_out is None or t.family.name in ("olmo2", "gemma2"):
         return False  # A norm straight after a zero projection divides by its eps.
     for block in t.blocks:
         nn.init.zeros_(block.get_submodule(t.family.ffn_out).weight)

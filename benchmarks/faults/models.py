@@ -75,7 +75,7 @@ CALIBRATION = [
     Family("mixtral", "causal", _LAYERS, None, {**_ROUTED, "num_local_experts": 4}),
     Family("t5", "seq2seq", "decoder.block", "layer.2.DenseReluDense.wo", _T5),
 ]
-HELD_OUT = [
+REVISION = [
     Family("llama", "causal", _LAYERS, _DOWN, _GROUPED),
     Family("gpt_neox", "causal", "gpt_neox.layers", "mlp.dense_4h_to_h"),
     Family("olmo2", "causal", _LAYERS, _DOWN, bounded_stream=True, qk_norm=True),
@@ -83,6 +83,20 @@ HELD_OUT = [
     Family("olmoe", "causal", _LAYERS, None, {**_ROUTED, "num_experts": 6}, qk_norm=True),
     Family("vit", "images", "vit.layers", "mlp.fc2", _IMAGES),
 ]
+_OPT = {"ffn_dim": 2 * WIDTH, "word_embed_proj_dim": WIDTH}
+_DISTILBERT = {"hidden_dim": 2 * WIDTH}
+_QWEN = {**_ROUTED, **_GROUPED, "num_experts": 4, "moe_intermediate_size": 2 * WIDTH}
+HELD_OUT = [
+    Family("gemma2", "causal", _LAYERS, _DOWN, _GROUPED, bounded_stream=True),
+    Family("opt", "causal", "model.decoder.layers", "fc2", _OPT),
+    Family("phi", "causal", _LAYERS, "mlp.fc2"),
+    Family("distilbert", "masked", "distilbert.transformer.layer", "ffn.lin2", _DISTILBERT, True),
+    Family("pegasus", "seq2seq", "model.decoder.layers", "fc2", _BART),
+    Family("qwen3_moe", "causal", _LAYERS, None, _QWEN, qk_norm=True),
+    Family("dinov2", "images", "dinov2.encoder.layer", "mlp.fc2", _IMAGES),
+]
+#: The rules were set on the first and revised on the second. They owe nothing to the third.
+SETS = {"calibration": CALIBRATION, "revision": REVISION, "held-out": HELD_OUT}
 
 
 class TorchLM(nn.Module):

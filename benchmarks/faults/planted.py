@@ -16,7 +16,7 @@ from benchmarks.faults.training import Training
 
 STEPS = 70
 _QUERY_KEY = re.compile(
-    r"(\b(q|k|query|key|q_proj|k_proj|c_attn|query_key_value)\.|in_proj_)weight"
+    r"(\b(q|k|query|key|[qk]_proj|[qk]_lin|c_attn|query_key_value)\.|in_proj_)weight"
 )
 
 
