@@ -54,7 +54,7 @@ def _revisions(source: str) -> list[str | None]:
 
 
 def _fetch_checkpoint(repository: str, revision: str | None) -> Checkpoint:
-    name = f"{repository}@{revision}" if revision else repository
+    name = _name(repository, revision)
     _fetch(repository, revision, "config.json")
     path = next(filter(None, (_fetch(repository, revision, file) for file in MODEL_FILES)), None)
     if path is None:
@@ -76,23 +76,40 @@ def fetch_file(repository: str, revision: str | None, file: str) -> Path | None:
         return _fetch(repository, revision, file)
 
 
+def is_cached(repository: str, revision: str | None, file: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(repository, file, revision=revision), str)
+
+
 def _fetch(repository: str, revision: str | None, file: str) -> Path | None:
-    """None where the repository has no such file or, with no network, the cache has none."""
+    """None where the repository has no such file or, with no network, the cache has none.
+
+    Ask for config.json first. That brings the cache's revision up to date, so that what the cache
+    knows of other files, their absence included, needs no request.
+    """
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+    known = try_to_load_from_cache(repository, file, revision=revision)
+    if known is not None and file != "config.json":
+        return Path(known) if isinstance(known, str) else None
     try:
         return Path(hf_hub_download(repository, file, revision=revision))
     except LocalEntryNotFoundError as error:
         # Each further file would wait through the client's retries, to no end.
         if try_to_load_from_cache(repository, "config.json", revision=revision) is None:
             raise NormProbeError(
-                f"{repository} does not exist as a path, is not in the cache, and cannot be "
-                "fetched from the Hugging Face hub. Check the name and the network."
+                f"{_name(repository, revision)} does not exist as a path, is not in the cache, and "
+                "cannot be fetched from the Hugging Face hub. Check the name and the network."
             ) from error
         return None
     except EntryNotFoundError:
         return None
+
+
+def _name(repository: str, revision: str | None) -> str:
+    return f"{repository}@{revision}" if revision else repository
 
 
 def _not_found(source: str, what: str) -> NormProbeError:

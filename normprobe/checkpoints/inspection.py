@@ -91,11 +91,9 @@ def _measure(
 
     if request.tokenizer:
         _require("transformers")
-        from normprobe.checkpoints.models.pretrained import load_tokenizer
+        from normprobe.checkpoints.models.tokenizers import named_tokenizer
 
-        materials.corpus.tokenizer = load_tokenizer(
-            request.tokenizer, None, request.trust_remote_code
-        )
+        materials.corpus.tokenizer = named_tokenizer(request.tokenizer, request.trust_remote_code)
     builder: Builder
     if request.model:
         builder = Custom(request.model, materials)

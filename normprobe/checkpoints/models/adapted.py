@@ -8,7 +8,7 @@ import peft
 
 from normprobe.checkpoints.adapters import ADAPTER_PREFIX
 from normprobe.checkpoints.checkpoint import Checkpoint
-from normprobe.checkpoints.models.pretrained import building
+from normprobe.checkpoints.models.libraries import building
 from normprobe.checkpoints.models.subject import Builder, CannotRunError, Loaded, Task, mismatch
 from normprobe.checkpoints.models.tasks import listed_classes
 from normprobe.checkpoints.stored import whole

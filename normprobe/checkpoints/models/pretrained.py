@@ -5,8 +5,6 @@ still renames and merges tensors, since their names on disk need not be their na
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +16,10 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from normprobe.checkpoints import hub
 from normprobe.checkpoints.checkpoint import Checkpoint, files_in, is_buffer, read_json
 from normprobe.checkpoints.models.inputs import Materials
-from normprobe.checkpoints.models.subject import CannotRunError, Loaded, Task, cause_of, mismatch
+from normprobe.checkpoints.models.libraries import building
+from normprobe.checkpoints.models.subject import CannotRunError, Loaded, Task, mismatch
 from normprobe.checkpoints.models.tasks import choose_task, listed_classes, reads_text
+from normprobe.checkpoints.models.tokenizers import own_tokenizer
 from normprobe.checkpoints.stored import whole
 from normprobe.errors import NormProbeError
 
@@ -29,7 +29,6 @@ _HEADS = (
     *("IMAGE_CLASSIFICATION", "CTC", None),
 )
 _REMOTE_HEADS = ("AutoModelForCausalLM", "AutoModelForMaskedLM", "AutoModelForSeq2SeqLM")
-_TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"}
 # The reader has already applied the scales, and an implementation may name code on the hub.
 _DROPPED = re.compile(r"quantization_config|_?(attn|experts)_implementation.*")
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
@@ -95,7 +94,7 @@ class Pretrained:
         if not reads_text(model) or model.main_input_name != "input_ids":
             materials = replace(materials, preprocessor=self._preprocessor())
         if reads_text(model) and materials.corpus.tokenizer is None:
-            materials.corpus.tokenizer = self._tokenizer()
+            materials.corpus.tokenizer = own_tokenizer(self._origin, self._trust)
         with building(self._origin.name):
             return choose_task(model, materials)
 
@@ -142,17 +141,6 @@ class Pretrained:
             )
         return model, report
 
-    def _tokenizer(self) -> Any:
-        origin = self._origin
-        if origin.hub:
-            found = (hub.fetch_file(*origin.hub, name) for name in sorted(_TOKENIZER_FILES))
-            places = [self._where] if any(found) else []
-        else:
-            # A Trainer often leaves the tokenizer beside its checkpoint folders, not in them.
-            folders = [origin.folder, *([origin.folder.parent] if origin.step is not None else [])]
-            places = [str(f) for f in folders if _TOKENIZER_FILES & files_in(f).keys()]
-        return load_tokenizer(places[0], self._revision, self._trust) if places else None
-
     def _preprocessor(self) -> dict[str, Any]:
         origin, name = self._origin, "preprocessor_config.json"
         path = (
@@ -170,45 +158,3 @@ def _cleaned(setting: Any) -> Any:
     if setting.keys() == {"__float__"}:
         return float(setting["__float__"])
     return {k: _cleaned(value) for k, value in setting.items() if not _DROPPED.fullmatch(str(k))}
-
-
-def load_tokenizer(source: str, revision: str | None, trust_remote_code: bool) -> Any:
-    try:
-        with _quiet():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                source, revision=revision, trust_remote_code=trust_remote_code
-            )
-    except Exception as error:
-        raise CannotRunError(
-            f"Cannot load the tokenizer of {source} ({cause_of(error)})"
-        ) from error
-    # Where its vocabulary file is absent, transformers makes one of special tokens alone.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise CannotRunError(f"The tokenizer of {source} has no vocabulary")
-    return tokenizer
-
-
-@contextmanager
-def building(name: str) -> Iterator[None]:
-    try:
-        with _quiet():
-            yield
-    except NormProbeError:
-        raise
-    except Exception as error:  # Model code may raise anything at a config that it does not expect.
-        raise CannotRunError(f"transformers cannot build {name} ({cause_of(error)})") from error
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """What transformers would print about loading is checked here and reported in the run."""
-    log = transformers.logging
-    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
-    log.set_verbosity_error()
-    log.disable_progress_bar()
-    try:
-        yield
-    finally:
-        log.set_verbosity(level)
-        if bars:
-            log.enable_progress_bar()
