@@ -15,7 +15,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from normprobe import NormProbeError, diagnose
 from normprobe.checkpoints import Request, inspect_model, inspection
 from normprobe.checkpoints.models import losses
-from normprobe.checkpoints.models.inputs import Corpus
+from normprobe.checkpoints.models.inputs import Corpus, Materials
+from normprobe.checkpoints.models.tasks import choose_task
 from normprobe.record import MODEL
 
 BERT = {
@@ -123,6 +124,19 @@ def test_without_a_tokenizer_the_batch_is_called_synthetic(tmp_path):
     assert inspect(tmp_path).info.data.startswith(
         "Denoising sequence-to-sequence loss on 4 × 128 synthetic"
     )
+
+
+def test_a_model_trained_on_pairs_gets_two_segments(tmp_path):
+    model = saved(tmp_path, "AlbertForMaskedLM", TEXT)
+    save_tokenizer(tmp_path)
+    corpus = Corpus.read(None)
+    corpus.tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    batch = {}
+    model.register_forward_pre_hook(lambda _, __, given: batch.update(given), with_kwargs=True)
+    choose_task(model, Materials(corpus, seed=0)).loss(model)
+    for ids, types in zip(batch["input_ids"], batch["token_type_ids"], strict=True):
+        first, last = (ids == 3).nonzero().flatten().tolist()
+        assert types.tolist() == [0] * (first + 1) + [1] * (last - first)
 
 
 def test_a_mask_token_outside_the_vocabulary(tmp_path):

@@ -31,7 +31,9 @@ class Corpus:
 
     @classmethod
     def read(cls, path: Path | None) -> "Corpus":
-        return cls(read_text(path), describe_text(path))
+        text = read_text(path)
+        # The default is wrapped and indented for a terminal, which many models have never seen.
+        return cls(text if path else " ".join(text.split()), describe_text(path))
 
     def rows(self, count: int, length: int, vocabulary: int) -> Tensor:
         """`count` rows of `length` ids, or of fewer if the text is short."""

@@ -63,7 +63,19 @@ class _Chooser:
             self.batch["input_ids"] = ids
             return self._token_task("Next-token loss", losses.next_tokens(ids))
         self.batch["input_ids"], targets = losses.mask_tokens(ids, self._mask(), self.generator)
+        self._split_in_two(targets)
         return self._token_task("Masked-token loss", targets)
+
+    def _split_in_two(self, targets: Tensor) -> None:
+        """BERT's kin were trained on pairs of segments. On one, ALBERT does worse than guessing."""
+        _, after = self._special_ends()
+        takes_pairs = (getattr(self.config, "type_vocab_size", None) or 0) > 1
+        if takes_pairs and len(after) == 1 and "token_type_ids" in _arguments(self.model):
+            ids = self.batch["input_ids"]
+            middle = ids.shape[1] // 2
+            ids[:, middle], targets[:, middle] = after[0], losses.IGNORED
+            self.batch["token_type_ids"] = torch.zeros_like(ids)
+            self.batch["token_type_ids"][:, middle + 1 :] = 1
 
     def _is_causal(self) -> bool:
         if _is(self.model, "MASKED_LM"):
