@@ -28,8 +28,8 @@ FAMILIES = {
 DEPTH, DECODER_DEPTH, VOCABULARY, LENGTH = 4, 3, 128, 16
 MOST_PARAMETERS = 60_000_000
 
+_DEPTHS = "num_hidden_layers n_layer n_layers num_layers encoder_layers num_encoder_layers depth"
 _SIZES = {
-    DEPTH: "num_hidden_layers n_layer n_layers num_layers encoder_layers num_encoder_layers depth",
     DECODER_DEPTH: "decoder_layers num_decoder_layers",
     64: "hidden_size n_embd d_model dim emb_dim embed_dim embedding_size word_embed_proj_dim "
     "pooler_hidden_size input_embedding_size output_embedding_size attention_hidden_size "
@@ -41,27 +41,49 @@ _SIZES = {
     "decoder_attention_heads attention_heads num_encoder_attention_heads num_experts "
     "num_decoder_attention_heads num_local_experts n_routed_experts moe_num_experts",
     16: "head_dim d_kv d_head dim_head attention_head_size kv_lora_rank q_lora_rank v_head_dim "
-    "qk_head_dim hidden_size_per_layer_input",
+    "index_head_dim qk_head_dim hidden_size_per_layer_input",
     8: "rotary_dim qk_rope_head_dim qk_nope_head_dim",
-    2: "num_experts_per_tok moe_topk moe_k top_k_experts",
-    1: "n_group topk_group first_k_dense_replace",
+    2: "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts",
+    1: "n_group topk_group first_k_dense_replace num_expert_group n_shared_experts num_codebooks "
+    "index_n_heads index_kv_heads index_num_heads",
     0: "layerdrop encoder_layerdrop decoder_layerdrop num_kv_shared_layers "
     "num_nextn_predict_layers",
     VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size "
     "vocab_size_per_layer_input",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+SIZES |= dict.fromkeys(_DEPTHS.split(), DEPTH)
+#: Some configs leave these to be told.
+_UNSET = (
+    "head_dim num_key_value_heads num_experts_per_tok n_routed_experts n_shared_experts "
+    "index_n_heads index_kv_heads index_head_dim"
+)
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
 _SWIN = {"depths": [2, 3], "num_heads": [2, 2], "image_size": 32, "window_size": 2, "embed_dim": 16}
 #: What the general shrinking does not get right.
 SPECIAL = {
     "bamba": {**_MAMBA, "attn_layer_indices": [1]},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 64, "moe_num_experts": 4},
+    },
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "mask_token_id": 2},
+    "hrm_text": {"H_cycles": 1, "L_cycles": 2, "num_layers_per_stack": None},
+    "inkling2_loop_text": {
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 3,
+        "n_layers_per_attn_res_block": 1,
+    },
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 128},
     "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"] * 2},
     "funnel": {"block_sizes": [2, 3]},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "luke": {"entity_vocab_size": 8},
     "mamba2": {"num_heads": 8, "n_groups": 1, "chunk_size": 8},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
     "reformer": {
         "attn_layers": ["local"] * DEPTH,
         "axial_pos_shape": [4, 4],
@@ -73,15 +95,18 @@ SPECIAL = {
     "vit": {"image_size": 32},
     "wav2vec2": {"conv_dim": [16] * 7, "mask_time_prob": 0},
     "whisper": {"max_source_positions": 8},
+    "zaya": {"num_experts_per_tok": 1},
     "xmod": {"default_language": "en_XX"},
 }
 
 
 def _shrunk(settings, depth=None):
     """A config's dict, with every size that we know the name of made small."""
-    depth = next((settings[k] for k in SIZES if SIZES[k] == DEPTH and settings.get(k)), depth)
+    depth = next((settings[k] for k in _DEPTHS.split() if settings.get(k)), depth)
     small = {}
     for key, value in settings.items():
+        if key == "per_layer_config":
+            continue
         if isinstance(value, dict) and (key.endswith("config") or key in ("encoder", "decoder")):
             value = _shrunk(value)
         elif key in SIZES and isinstance(value, int | float) and not isinstance(value, bool):
@@ -115,7 +140,10 @@ def candidates(family, name):
     for token in ("decoder_start_token_id", "pad_token_id"):
         if family != "masked" and small.get(token) is None:
             extra[token] = 0
-    for settings in (changed, fewer, {k: v for k, v in fewer.items() if "head_dim" not in k}):
+    derived = {k: v for k, v in fewer.items() if "head_dim" not in k}
+    told = changed | {k: SIZES[k] for k in _UNSET.split() if small.get(k, 0) is None}
+    as_deep = {k: v for k, v in fewer.items() if k not in _DEPTHS.split()}
+    for settings in (changed, fewer, derived, told, as_deep):
         with contextlib.suppress(Exception):
             config = model_class.config_class(**settings | extra | SPECIAL.get(name, {}))
             config.use_cache = False
@@ -123,7 +151,7 @@ def candidates(family, name):
                 size = sum(p.numel() for p in model_class(config).parameters())
             if size <= MOST_PARAMETERS:
                 torch.manual_seed(0)
-                yield model_class(config).float().eval()
+                yield model_class(config).float().train(name == "reformer")  # or it has no backward
 
 
 def loss_function(family, model):
@@ -156,12 +184,26 @@ def tiny_model(family, name):
     return None
 
 
+#: Models whose `num_hidden_layers` is not the number of blocks that a token passes through.
+_UNROLLED = {
+    "dory": lambda c: [c.num_hidden_layers + c.n_recurrent_layers * (c.n_recurrent_loops - 1)],
+    "hrm_text": lambda c: [c.num_layers_per_stack * c.H_cycles * n for n in (c.L_cycles, 1)],
+    "inkling2_loop_text": lambda c: [
+        c.num_hidden_layers
+        + (c.loop_layer_index_end - c.loop_layer_index_start) * (c.loop_num_passes - 1)
+    ],
+    "longcat_flash": lambda c: [c.num_layers],
+}
+
+
 def expected_depths(family, config):
     """From the config: the depth of each stack that a batch passes through."""
     if config.model_type in ("swin", "swinv2"):
         return list(config.depths)
     if config.model_type == "funnel":
         return [*config.block_sizes, config.num_decoder_layers]
+    if config.model_type in _UNROLLED:
+        return _UNROLLED[config.model_type](config)
     text = config.get_text_config() if "text_config" in config.sub_configs else config
 
     def first(holder, *names):
@@ -186,7 +228,9 @@ def examine(family, model, loss):
     expected, found = expected_depths(family, model.config), [len(stack.blocks) for stack in used]
     if found != expected:
         return run, used, f"depths {found}, not {expected}"
-    for block in (block for stack in used for block in stack.blocks):
+    # Mllama runs these only on an image.
+    skipped = getattr(model.config, "cross_attention_layers", None) or ()
+    for block in (b for stack in used for i, b in enumerate(stack.blocks) if i not in skipped):
         if not math.isfinite(forward.get(block, math.nan) + backward.get(block, math.nan)):
             return run, used, f"no value for {block}"
     return run, used, None

@@ -24,13 +24,15 @@ def probe(training, folder, **schedule):
 
 
 @contextmanager
-def module_monitor(training, folder):
+def module_monitor(training, folder, *, lean):
+    """It copies every module's output, wanted or not, unless the rest are excluded: `lean`."""
     from torch_module_monitor import ModuleMonitor
 
-    monitor = ModuleMonitor(lambda step: True, excluded_modules_regex=f"(?!{SITES})")
+    others = {"excluded_modules_regex": f"(?!{SITES})"} if lean else {}
+    monitor = ModuleMonitor(lambda step: True, **others)
     monitor.set_module(training.model)
-    monitor.add_activation_metric("rms", lambda x: x.square().mean().sqrt())
-    monitor.add_activation_metric("max", lambda x: x.abs().max())
+    monitor.add_activation_metric("rms", lambda x: x.square().mean().sqrt(), SITES)
+    monitor.add_activation_metric("max", lambda x: x.abs().max(), SITES)
     monitor.add_parameter_metric("norm", torch.linalg.vector_norm)
     monitor.add_gradient_metric("norm", torch.linalg.vector_norm)
 
@@ -102,7 +104,8 @@ CONTENDERS = {
     "bare": bare,
     "normprobe, default": probe,
     "normprobe, every=1": partial(probe, every=1),
-    "torch-module-monitor": module_monitor,
+    "torch-module-monitor": partial(module_monitor, lean=False),
+    "torch-module-monitor, other modules excluded": partial(module_monitor, lean=True),
     "Lightning grad_norm": partial(gradients_only, read=lightning_norms),
     "_foreach_norm loop": partial(gradients_only, read=foreach_norms),
     "wandb.watch": wandb_watch,

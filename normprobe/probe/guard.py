@@ -25,15 +25,18 @@ def guarded(
 ) -> Callable[Concatenate[_Self, _Arguments], None]:
     """Runs `method` unseen by autograd, the compiler and torch's modes, and absorbs its errors."""
 
-    @functools.wraps(method)
-    def wrapper(self: _Self, /, *args: Any, **kwargs: Any) -> None:
+    def unseen(self: _Self, /, *args: Any, **kwargs: Any) -> None:
         if not self.listening:
             return
         grad_was_enabled = torch.is_grad_enabled()
         private.set_grad_enabled(False)
         try:
-            with private.without_function_modes(), private.unobserved():
-                method(self, *args, **kwargs)
+            with private.without_function_modes():
+                if private.dispatch_modes():
+                    with private.without_dispatch_modes():
+                        method(self, *args, **kwargs)
+                else:
+                    method(self, *args, **kwargs)
         except NormProbeWarning:
             raise  # Only where the user has turned warnings into errors.
         except Exception as error:
@@ -41,4 +44,13 @@ def guarded(
         finally:
             private.set_grad_enabled(grad_was_enabled)
 
-    return private.never_compiled(wrapper)
+    uncompiled = private.never_compiled(unseen)
+
+    # Turning the compiler off costs as much as a small reduction, so it is done only if it is on.
+    @functools.wraps(method)
+    @private.compiled_only_inline
+    def wrapper(self: _Self, /, *args: Any, **kwargs: Any) -> None:
+        compiler_is_on = torch.compiler.is_dynamo_compiling() or private.compiler_callback()
+        (uncompiled if compiler_is_on else unseen)(self, *args, **kwargs)
+
+    return wrapper

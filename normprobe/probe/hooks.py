@@ -18,6 +18,7 @@ from normprobe.probe.padding import (
     decoder_side,
     fitting_masks,
 )
+from normprobe.probe.schedule import Tier
 from normprobe.probe.tally import Statistics
 from normprobe.structure import Outline, Part
 
@@ -34,10 +35,13 @@ _keys = itertools.count(-1, -1)
 
 
 class Reader(Protocol):
+    cruising: bool
+
     @property
     def discovering(self) -> bool: ...
     def enter(self, hook: "ModuleHook", args: Any, kwargs: Any, compiler_is_on: bool) -> None: ...
     def leave(self, hook: "ModuleHook", kwargs: dict[str, Any], output: Any) -> None: ...
+    def glance(self, hook: "ModuleHook", args: Any, kwargs: Any, output: Any) -> None: ...
     def compiling(self, hook: "ModuleHook | None", inputs: compiled.Inputs | None) -> None: ...
     def deliver(self, hook: "ModuleHook", values: Tensor) -> None: ...
 
@@ -60,6 +64,8 @@ class ModuleHook:
         self.part, self.module, self.reader, self.scope = part, module, reader, scope
         self.number, self.token = compiled.register(self)
         self.in_block = self.is_block = self.is_holder = self.is_tapped = False
+        #: The first tier at which its output is read.
+        self.tier = Tier.DETAIL
         #: Gives the loss and describes the model's inputs.
         self.is_top = False
         self.takes_labels = False
@@ -78,7 +84,7 @@ class ModuleHook:
     @private.compiled_only_inline
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            if module is self.module:
+            if module is self.module and not (self.reader.cruising and self.mask_arguments is None):
                 self.reader.enter(self, args, kwargs, bool(private.compiler_callback()))
         elif torch.is_grad_enabled() and not torch.compiler.is_exporting():
             if self.is_top:
@@ -89,7 +95,11 @@ class ModuleHook:
     @private.compiled_only_inline
     def leave(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            if module is self.module:
+            if module is not self.module:
+                return None
+            if self.reader.cruising and self.mask_arguments is None:
+                self.reader.glance(self, args, kwargs, output)
+            else:
                 self.reader.leave(self, kwargs, output)
             return None
         if not torch.is_grad_enabled() or torch.compiler.is_exporting():
@@ -120,7 +130,10 @@ class ModuleHook:
         return ()
 
     def fitting_masks(self, x: Tensor) -> list[Tensor]:
-        return fitting_masks(self.masks_in_force(), x, self.decoder, self.order)
+        masks = self.masks_in_force()
+        return (
+            fitting_masks(masks, x, self.decoder, self.order) if masks and not x.is_nested else []
+        )
 
 
 class HookSet:

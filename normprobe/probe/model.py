@@ -77,7 +77,7 @@ class ModelReader:
         if plan.head is not None:
             width = getattr(plan.head.module, "out_features", None)
             report.info["classes"] = plan.widths.get(plan.head.part.name, width)
-        if plan.saw_mask or self._first_step:
+        if plan.saw_mask or (self._first_step and plan.survey.layout.stacks):
             report.notes.append(_MASKED if plan.saw_mask else _UNMASKED)
         if plan.is_compiled:
             report.unseen_because = _NO_TAP
@@ -101,7 +101,7 @@ class ModelReader:
         parameters = chain.from_iterable(table.values() for table in self._tables)
         groups = [len(group["params"]) for o in self._optimizers.all for group in o.param_groups]
         return groups + [
-            (id(p), type(p) is nn.Parameter and (p.shape, p.dtype, p.is_meta))
+            (id(p), type(p) is nn.Parameter and (p.shape, p.dtype, p.device))
             for p in parameters
             if p is not None
         ]

@@ -40,6 +40,8 @@ class ParameterReader:
             if (why := shards.FSDP1 if fsdp1 else shards.unreadable_because(parameter))
         }
         self._readable = {n: p for n, p in self.all.items() if n not in self._unreadable}
+        #: Each weight is an ordinary tensor, and so is its gradient unless that is sparse.
+        self._plain = all(shards.local_part(p) is p for p in self._readable.values())
         self.shards = {n: k for n, p in self._readable.items() if (k := shards.shard_count(p)) > 1}
         self.tensor_parallel = shards.tensor_parallel_size([*self._readable.values()], groups)
         self._experts = [
@@ -89,7 +91,7 @@ class ParameterReader:
                     found.missing[name, "grad_norm"] = why
             elif not parameter.requires_grad and id(parameter) not in self._reached:
                 found.missing[name, "grad_norm"] = reasons.FROZEN
-            elif (local := shards.local_part(gradient)) is None:
+            elif (local := self._local(gradient)) is None:
                 found.withhold(name, "grad_norm", shards.PARTIAL)
             else:
                 names.append(name)
@@ -134,8 +136,8 @@ class ParameterReader:
             for parameter in optimized
             if (name := self.names.get(id(parameter))) in self._readable
             and parameter.requires_grad
-            and parameter.grad is not None
-            and (local := shards.local_part(parameter.grad)) is not None
+            and (gradient := parameter.grad) is not None
+            and (local := self._local(gradient)) is not None
         ]
         norms = l2_norms([local for _, local in pairs])
         if scale is not None:
@@ -181,8 +183,13 @@ class ParameterReader:
         self._on_gradient()
 
     def _weights(self, names: Iterable[str]) -> list[Tensor]:
-        parts = (shards.local_part(self._readable[name]) for name in names)
-        return [part for part in parts if part is not None]
+        weights: list[Tensor] = [self._readable[name] for name in names]
+        if self._plain:
+            return weights
+        return [part for part in map(shards.local_part, weights) if part is not None]
+
+    def _local(self, gradient: Tensor) -> Tensor | None:
+        return gradient if self._plain and not gradient.is_sparse else shards.local_part(gradient)
 
     def _expert_names(self, name: str) -> Sequence[str]:
         return [f"{name}[{index}]" for index in range(len(self.all[name]))]

@@ -1,6 +1,6 @@
 """One forward pass and what was read in it. It counts only once a backward reaches it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,7 +45,7 @@ class Pass:
     attentions: list[list[Statistics]] = field(default_factory=list)
     #: Statistics of the model and of its parameters, by site.
     extras: list[tuple[str, Statistics]] = field(default_factory=list)
-    calls: Counter[Any] = field(default_factory=Counter)
+    calls: dict[Any, int] = field(default_factory=lambda: defaultdict(int))
     #: Readings made with gradients off. Reentrant checkpointing yields theirs on recomputing.
     ungraded: dict[tuple[str, bool], list[Reading]] = field(
         default_factory=lambda: defaultdict(list)

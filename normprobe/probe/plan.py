@@ -73,12 +73,13 @@ class Plan:
         self.follows_joins = any(point.joins for point in self._tiers)
         hooks = self.hooks.by_name
         for hook in hooks.values():
-            hook.is_tapped = False
+            hook.is_tapped, hook.tier = False, Tier.DETAIL
         self._standing = {*self.hooks.holders, *(h for h in hooks.values() if h.is_block)}
         for point, tier in self._tiers.items():
             if tier < Tier.DETAIL and point.module in hooks:
-                self._standing.add(hooks[point.module])
-                hooks[point.module].is_tapped |= point.joins == 0
+                self._standing.add(hook := hooks[point.module])
+                hook.is_tapped |= point.joins == 0
+                hook.tier = min(hook.tier, tier)
         heads = [site.name for site in self.survey.layout.of_kind("module") if site.role == "head"]
         self.head = hooks.get(heads[0]) if heads else None
         if self.head is not None:

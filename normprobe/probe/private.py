@@ -1,7 +1,7 @@
 """The private torch APIs that the probe leans on. tests/probe/test_private.py pins each one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,9 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def backward_task() -> int:
-    """The number of the backward pass under way, or -1."""
-    return int(torch._C._current_graph_task_id())
+#: The number of the backward pass under way, or -1.
+backward_task: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def backward_accumulates() -> bool:
@@ -46,21 +45,13 @@ def values_are_symbolic() -> bool:
     )
 
 
-def unobserved() -> AbstractContextManager[Any]:
-    """Hides our operations from dispatch modes.
-
-    Selective checkpointing replays the operations it saw by position, and would replay ours.
-    """
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
-
-
-def without_function_modes() -> AbstractContextManager[Any]:
-    return cast(AbstractContextManager[Any], torch._C.DisableTorchFunction())
-
-
-def set_grad_enabled(enabled: bool) -> None:
-    """Several times quicker than entering `torch.no_grad()`."""
-    torch._C._set_grad_enabled(enabled)
+#: How many are active.
+dispatch_modes = torch._C._len_torch_dispatch_stack
+#: Selective checkpointing replays the operations that its mode saw, and would replay ours.
+without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+#: Several times quicker than entering `torch.no_grad()`.
+set_grad_enabled = torch._C._set_grad_enabled
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -68,6 +68,8 @@ class ActivationReader:
         #: The outermost module of a pass that runs without gradients.
         self._validating: ModuleHook | None = None
         self._spoiled = False
+        #: In an ordinary pass of a known model, a call without masks needs no frame: `glance`.
+        self.cruising = False
 
     @property
     def listening(self) -> bool:
@@ -107,11 +109,16 @@ class ActivationReader:
                 self._leave(hook, kwargs, output)
             finally:
                 if not self._frames:
-                    self._watching.close()
+                    self._leave_model()
         elif private.backward_task() >= 0 and not private.values_are_symbolic():
             self._recomputed(hook, None, output)
         elif hook is self._validating:
             self._end_validation()
+
+    @private.compiled_only_inline
+    def glance(self, hook: ModuleHook, args: Any, kwargs: Any, output: Any) -> None:
+        if self._pass is not None and hook.tier <= self._pass.tier:
+            self._glance(self._pass, hook, output, (args, kwargs))
 
     def compiling(self, hook: ModuleHook | None, inputs: compiled.Inputs | None) -> None:
         """Called by the compiler, so not `guarded`: a rehearsal needs torch's modes."""
@@ -138,7 +145,7 @@ class ActivationReader:
     def close_pass(self) -> None:
         interrupted = bool(self._frames)
         self._frames.clear()
-        self._watching.close()
+        self._leave_model()
         if self._pass is not None and self._pass_is_open:
             self._pass_is_open = False
             trace, self._pass.trace = self._pass.trace, None
@@ -161,6 +168,12 @@ class ActivationReader:
             for hook in self.plan.hooks.holders:
                 hook.loss = {}
 
+    def count_last_pass(self, report: StepReport) -> None:
+        """Even if no backward has reached it."""
+        self.close_pass()
+        if self._pass is not None and not self._spoiled:
+            self._pass.count(self.plan.survey, report)
+
     def end_step(self, report: StepReport) -> None:
         self.close_pass()
         if self._spoiled:
@@ -170,6 +183,10 @@ class ActivationReader:
         self._pass, self._delivered, self._spoiled = None, None, False
         self._reached.clear()
         self.plan.watch(False)
+
+    def _leave_model(self) -> None:
+        self.cruising = False
+        self._watching.close()
 
     def _end_validation(self) -> None:
         if self._validating is not None:
@@ -198,6 +215,8 @@ class ActivationReader:
         self.plan.hooks.scope.masks = ()
         if self.plan.watching or self.plan.follows_joins:
             self._watching.enter_context(Watcher(self._operation))
+        else:
+            self.cruising = hook.is_holder and not self.plan.is_compiled
 
     @guarded
     def _push(self, hook: ModuleHook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -221,7 +240,7 @@ class ActivationReader:
         if hook.is_block:
             frame.input = frame.input.clone()  # The block may change it in place.
         elif self.plan.may_be_norm(hook, point):
-            self._read(current, frame, point, frame.input, is_input=True)
+            self._read(current, hook, point, frame.input, is_input=True)
 
     @guarded
     def _leave(self, hook: ModuleHook, kwargs: dict[str, Any], output: Any) -> None:
@@ -238,7 +257,7 @@ class ActivationReader:
             self._anchor = replace(frame, input=None), self._joins
         point = Point(hook.part.name, frame.repeat)
         if x is not None and not hook.is_holder and self._is_wanted(current, frame, point, x):
-            self._read(current, frame, point, x)
+            self._read(current, hook, point, x, frame)
         if hook.is_top or (hook.is_holder and not self._frames):
             current.set_loss(loss_statistics(output, kwargs, takes_labels=hook.takes_labels))
         if not self._frames:
@@ -246,6 +265,16 @@ class ActivationReader:
                 tensor.register_hook(functools.partial(self._gradient, current, None))
             if not hook.part.name:
                 self.close_pass()
+
+    @guarded
+    def _glance(self, current: Pass, hook: ModuleHook, output: Any, inputs: Any) -> None:
+        if private.backward_task() >= 0 or private.values_are_symbolic():
+            return
+        repeat = current.calls[hook]
+        current.calls[hook] = repeat + 1
+        bare = isinstance(output, Tensor) or not hook.in_block
+        if (x := main_tensor(output, None if bare else main_tensor(inputs))) is not None:
+            self._read(current, hook, Point(hook.part.name, repeat), x)
 
     def _is_wanted(self, current: Pass, frame: _Frame, point: Point, x: Tensor) -> bool:
         if current.trace is None:
@@ -258,11 +287,18 @@ class ActivationReader:
         return frame.opens_block or (alike and not isinstance(part.module, nn.Dropout))
 
     def _read(
-        self, current: Pass, frame: _Frame, point: Point, x: Tensor, *, is_input: bool = False
+        self,
+        current: Pass,
+        hook: ModuleHook,
+        point: Point,
+        x: Tensor,
+        frame: _Frame | None = None,
+        *,
+        is_input: bool = False,
     ) -> None:
         reading = Reading(point, {}, is_input, attentions=len(current.attentions))
         local = shards.local_part(x)
-        fits = [] if x.is_nested else frame.hook.fitting_masks(x)
+        fits = hook.fitting_masks(x)
         if local is None:
             reading.withheld = shards.PARTIAL
         elif len(fits) > 1:
@@ -276,14 +312,14 @@ class ActivationReader:
             if fits and not (local.is_cpu and bool(fits[0].all())):
                 reading.real = fits[0].to(local.device)
             reading.statistics = activations.scale_statistics(local, reading.real)
-            if current.tier >= Tier.DETAIL and not is_input and self._may_be_stream(frame, point):
-                before = frame.input if frame.hook.is_block else None
+            if frame and current.tier >= Tier.DETAIL and self._may_be_stream(frame, point):
+                before = frame.input if hook.is_block else None
                 before = None if before is None else shards.local_part(before)
-                tokens_first = frame.hook.order == "tokens"
+                tokens_first = hook.order == "tokens"
                 reading.statistics |= activations.block_statistics(
                     local, reading.real, before, tokens_first
                 )
-            if frame.hook is self.plan.head or current.trace is not None:
+            if hook is self.plan.head or current.trace is not None:
                 self.plan.widths[point.module] = x.shape[-1] if not x.is_nested else None
         current.readings.append(reading)
         wanted = reading if current.tier >= Tier.FULL and reading.withheld is None else None
@@ -316,7 +352,7 @@ class ActivationReader:
                 anchor, joins = self._anchor
                 point = Point(anchor.hook.part.name, anchor.repeat, self._joins - joins)
                 if result.dim() > 1 and (current.trace or self.plan.is_read(point, current.tier)):
-                    self._read(current, anchor, point, result)
+                    self._read(current, anchor.hook, point, result, anchor)
         elif current.tier >= Tier.DETAIL and self.plan.watching:
             self._inner.read(
                 current, frame.hook, self.plan.parameter_names, op, args, kwargs, result
@@ -346,11 +382,12 @@ class ActivationReader:
         self._host.backward_seen()
         if current not in self._reached:
             self._reached.append(current)
-        if reading is None or gradient is None or not self.plan.survey.sites_at(reading.point):
+        if reading is None or gradient is None:
             return
-        if (local := shards.local_part(gradient)) is not None and self.plan.knows_replicas(
-            gradient
-        ):
+        if current.tier >= Tier.DETAIL and not self.plan.survey.sites_at(reading.point):
+            return  # It was read before the structure was known.
+        local = shards.local_part(gradient)
+        if local is not None and self.plan.knows_replicas(gradient):
             reading.gradient = activations.masked_norm(local, reading.real)
             # Tensor-parallel ranks that hold the same values must add up to one copy.
             if (replicas := self.plan.tensor_parallel / shards.shard_count(gradient)) != 1:

@@ -74,6 +74,7 @@ class Session:
             self.outlet = Outlet(layout, info, folder, sinks, self._join_ranks())
             # Also when the interpreter exits, or the model is gone.
             undo.callback(weakref.finalize(self, self.outlet.close))
+            undo.callback(weakref.finalize(self, _close_at_exit, weakref.ref(self)).detach)
             for remove in optimizers.attach(self):
                 undo.callback(remove)
             undo.enter_context(scaling.listening(weakref.ref(self)))
@@ -94,7 +95,24 @@ class Session:
             with self._undo:
                 if self._step is not None and self._step.stepped:
                     self.finish_step()
+                self._keep_fatal_step()
                 self._attached = False
+
+    @guarded
+    def _keep_fatal_step(self) -> None:
+        """Loops often stop at a NaN before the update, and that step is the one to see."""
+        if (step := self._step) is None or self.outlet.ranks is not None:
+            return
+        self._model.activations.count_last_pass(step.passes)
+        # Under a scaler, gradients overflow by design.
+        parts = step.report, step.passes, step.gradients if step.scale is None else None
+        if any(part.tally.holds_nan() for part in parts if part is not None):
+            step.report.notes.append(
+                f"Training stopped in step {step.report.step}, before its update."
+            )
+            if not step.weights_read:
+                self._model.parameters.read_weights(step.report, keep_copy=False)
+            self.finish_step()
 
     @guarded
     def log(self, name: str, value: Scalar) -> None:
@@ -279,6 +297,11 @@ class Session:
         ):
             # Tells a NaN that was in the weights from one that arose in the pass.
             self._model.parameters.read_weights(step.report, keep_copy=False)
+
+
+def _close_at_exit(reference: "weakref.ref[Session]") -> None:
+    if (session := reference()) is not None:
+        session.close()
 
 
 def _withhold_gradients(report: StepReport) -> None:

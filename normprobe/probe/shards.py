@@ -14,6 +14,8 @@ PARTIAL = "each rank holds a partial sum of it"
 
 
 def is_distributed(tensor: Tensor) -> bool:
+    if type(tensor) is Tensor:
+        return False
     # If nobody has imported DTensor there is none, and the import is slow.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)

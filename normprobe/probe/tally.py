@@ -82,6 +82,14 @@ class Tally:
         values = (value for _, values in self._entries.values() for value in values)
         return not math.isfinite(sum(value for value in values if type(value) is float))
 
+    def holds_nan(self) -> bool:
+        """Or an infinite loss. Unlike `shows_nonfinite`, this waits for the device."""
+        for statistic in ("loss", "loss_share", "log:loss", "act_max", "grad_norm"):
+            for value in map(float, self._entries.get(statistic, ((), ()))[1]):
+                if math.isnan(value) or (math.isinf(value) and "loss" in statistic):
+                    return True
+        return False
+
     def fetch(self) -> None:
         """Start copying device values to the host, without waiting for them."""
         waiting: dict[tuple[torch.device, torch.dtype], list[tuple[list[Any], int]]] = {}
@@ -89,7 +97,7 @@ class Tally:
             for index, value in enumerate(values):
                 if type(value) is float or not isinstance(value, Tensor):
                     continue
-                if is_on_host(value):
+                if value.is_cpu:
                     values[index] = value.tolist()
                 else:
                     waiting.setdefault((value.device, value.dtype), []).append((values, index))
@@ -119,10 +127,6 @@ class Tally:
                 del totals[statistic]
                 merge_into(totals, statistic, zip(sites, values, strict=True))
         return totals
-
-
-def is_on_host(tensor: Tensor) -> bool:
-    return tensor.is_cpu
 
 
 def copy_to_host(flat: Tensor, device: torch.device) -> tuple[Tensor, Any]:

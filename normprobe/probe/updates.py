@@ -21,9 +21,7 @@ class WeightCopy:
         quota = max(SAMPLE_ELEMENTS // max(len(weights), 1), _LEAST_SAMPLE)
         self._quota = quota if self.estimated else None
         samples = self._samples(weights)
-        self._before = [torch.empty_like(sample) for sample in samples]
-        if samples:
-            torch._foreach_copy_(self._before, samples)
+        self._before = torch._foreach_clone(samples) if samples else ()
 
     def update_norms(self, weights: Sequence[Tensor]) -> list[Scalar]:
         """Uses up the copy."""

@@ -1,9 +1,11 @@
 """Everything about a run but its values, and its form as JSON."""
 
 import platform
+import re
 import shlex
 import sys
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,8 +28,19 @@ class Unmeasured:
         return f"{self.site} {self.metric}: {self.reason}"
 
 
+_SECRET_OPTION = r"[\w.+-]*(token|secret|passw(or)?d|[_.-]key|apikey|credentials?|auth)"
+_SECRET = re.compile(rf"(?i)^({_SECRET_OPTION}=).*|(://)[^/\s]*(?=@)|\bhf_[a-z0-9]{{30,}}")
+
+
 def _command() -> str:
-    return shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]]) if sys.argv else ""
+    """The command line without its passwords and tokens, since reports get passed on."""
+    words = [
+        "HIDDEN"
+        if before.startswith("-") and re.fullmatch(_SECRET_OPTION, before, re.I)
+        else _SECRET.sub(r"\1\4HIDDEN", word)
+        for before, word in pairwise(sys.argv)
+    ]
+    return shlex.join([Path(sys.argv[0]).name, *words]) if sys.argv else ""
 
 
 def _versions() -> dict[str, str]:

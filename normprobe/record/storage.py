@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,7 +88,7 @@ def _read_segment(path: Path) -> Segment | None:
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         try:
-            reader = pa.ipc.open_stream(file)
+            reader = pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             segment = Segment(json.loads(reader.schema.metadata[b"start"]))
             for batch in reader:
                 segment.rows += _rows(batch)
@@ -99,11 +100,15 @@ def _read_segment(path: Path) -> Segment | None:
 
 
 def _rows(batch: pa.RecordBatch) -> Iterator[Row]:
-    lists = [batch.column(name) for name in ("float32", "float64")]
-    narrow, wide = (np.split(c.values.to_numpy(), c.offsets.to_numpy()[1:-1]) for c in lists)
+    narrow, wide = (_lists(batch.column(name)) for name in ("float32", "float64"))
     steps, masks = batch.column("step").to_pylist(), batch.column("present").to_pylist()
     for step, present, single, double in zip(steps, masks, narrow, wide, strict=True):
         yield Row(step, present, double if len(double) else single)
+
+
+def _lists(column: pa.ListArray) -> list[NDArray[np.floating[Any]]]:
+    values = column.values.to_numpy()
+    return [values[start:end] for start, end in pairwise(column.offsets.to_pylist())]
 
 
 def _batch(rows: Sequence[Row]) -> pa.RecordBatch:

@@ -124,13 +124,18 @@ class Flow:
                 ends[node] = None
             else:
                 inputs = [n for n in node.inputs if n in self.mixed and n not in self.carrying]
-                waiting += [n for n in inputs if not n.statistic]
+                # One number a token is a gate on the branch, and no branch itself.
+                waiting += [n for n in inputs if not n.statistic and n.shape[-1:] != (1,)]
         return dict(sorted(ends.items(), key=lambda item: item[0].index))
 
     def _role(self, body: list[Node]) -> Role:
         products = [n for n in body if n.op in PRODUCTS and not n.applies_weights]
-        if len(products) < 2 and not any(node.op in ATTENTIONS for node in body):
-            return "other" if any(node.mixes_otherwise for node in body) else "ffn"
+        fused = any(node.op in ATTENTIONS for node in body)
+        softmax = len(products) > 1 and any(node.op == "softmax" for node in body)
+        if any(node.mixes_otherwise for node in body) and not (fused or softmax):
+            return "other"  # A convolution or a state-space mixer.
+        if len(products) < 2 and not fused:
+            return "ffn"
         # Cross-attention projects a sequence that did not come through this block's input.
         for node in self.nodes:
             if node.applies_weights and (node in body or self._feeds(node, body)):

@@ -69,7 +69,9 @@ class Part:
     @cached_property
     def signature(self) -> tuple[object, ...]:
         """Equal for parts that are built alike."""
-        inside = sorted((key, hash(child.signature)) for key, child in self.children.items())
+        # One activation module may serve all blocks, and then only the first one has it here.
+        weighted = {k: c for k, c in self.children.items() if c.shapes or c.children or c.is_norm}
+        inside = sorted((key, hash(child.signature)) for key, child in weighted.items())
         return (self.kind, *sorted(self.shapes), *inside)
 
 

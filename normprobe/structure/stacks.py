@@ -90,7 +90,14 @@ def _search(part: Part) -> list[Candidate]:
         below = {c: s for c, s in below.items() if taken.isdisjoint(c.children.values())}
     for name, group in _groups(part):
         members = _block_like(group, part)
-        stages = [m for m in members if _holds_stack(below.get(m, []), alone=len(members) == 1)]
+        alone = len(members) == 1
+        # Parallel lists inside each of many members are one block's sub-layers, as in LongCat.
+        stages = [
+            member
+            for member in members
+            if _holds_stack(below.get(member, []), alone=alone)
+            and (alone or not _zipped_lists(member))
+        ]
         if members and not stages:
             found.append(Candidate(name, _blocks(name, members)))
             below = {child: stacks for child, stacks in below.items() if child not in members}
@@ -134,8 +141,9 @@ def _block_like(group: list[Part], container: Part) -> list[Part]:
         if len(part.matrices) >= (1 if part.children and not _is_list(part) else 2)
         and not isinstance(part.module, nn.RNNBase | nn.RNNCellBase)
     ]
-    if all(len(shape) > 2 for part in members for shape in part.matrices):
-        return []  # convolutions only: a feature extractor
+    convolutions = all(len(shape) > 2 for part in members for shape in part.matrices)
+    if convolutions and not any(part.names_attention for part in members):
+        return []  # a feature extractor
     if isinstance(container.module, nn.Sequential) or len(members) < len(group):
         # A whole model in one list has an embedding and a head at its ends.
         kinds = Counter(part.kind or part.signature for part in members)
@@ -182,7 +190,8 @@ def _zipped_lists(part: Part) -> Candidate | None:
         depth = len(attention.children)
         peers = [other for other in lists if len(other.children) == depth]
         has_ffn = any(other.matrices and not other.names_attention for other in peers)
-        bare = all(other.norms <= depth for other in peers)
+        norm_lists = sum(other.norms == depth and not other.matrices for other in peers)
+        bare = norm_lists > 1 or all(other.norms <= depth for other in peers)
         no_own_ffn = all(len(child.matrices) <= 5 for child in attention.children.values())
         if attention.names_attention and has_ffn and bare and no_own_ffn:
             columns = [_groups(other)[0][1] for other in peers]

@@ -194,11 +194,12 @@ class _Surveyor:
         for index, (block, visits) in enumerate(slots):
             if visits or (model := models.get(block.members[0].signature)) is None:
                 continue
-            for part, twin in zip(block.members[0].walk(), model.members[0].walk(), strict=True):
-                if twin.name in self.roles:
-                    self.roles[part.name] = self.roles[twin.name]
-                if twin.name in self.sites:
-                    self._add_module(replace(self.sites[twin.name], name=part.name, block=index))
+            for part in block.members[0].walk():
+                twin = model.name + part.name.removeprefix(block.name)
+                if twin in self.roles:
+                    self.roles[part.name] = self.roles[twin]
+                if twin in self.sites:
+                    self._add_module(replace(self.sites[twin], name=part.name, block=index))
 
     def _add_ends(self) -> None:
         """The embeddings, the head, and the norms outside the stacks."""

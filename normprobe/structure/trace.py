@@ -106,7 +106,8 @@ class Node:
 
     @property
     def applies_weights(self) -> bool:
-        return self.op in _LAYERS or (self.op in PRODUCTS and any(n.constant for n in self.inputs))
+        factors = self.inputs[1:] if self.op == "baddbmm" else self.inputs
+        return self.op in _LAYERS or (self.op in PRODUCTS and any(n.constant for n in factors))
 
     @property
     def mixes_otherwise(self) -> bool:
@@ -196,7 +197,11 @@ class Trace:
         live = [node for node in inputs if not node.constant]
         node = Node(len(self.nodes), op, inputs, _shape(tensor), self._open, constant=not live)
         statistics = sum(source.statistic for source in live)
-        node.statistic = op in _STATISTICS or (0 < statistics == len(live) and not node.mixes)
+        # A sum that leaves the features in place combines experts or streams.
+        reduces = op != "sum" or node.shape[-1:] != inputs[0].shape[-1:]
+        node.statistic = (op in _STATISTICS and reduces) or (
+            0 < statistics == len(live) and not node.mixes
+        )
         node.normalizes = op in NORMS or (op in _SCALINGS and 0 < statistics < len(live))
         node.joins = self.joins
         self.nodes.append(node)

@@ -8,6 +8,7 @@ Inputs are dense tensors that need no gradient. A CPU tensor gives a float. Any 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -19,6 +20,10 @@ Scalar = float | Tensor
 _ROW = 256
 # Up to this size, converting to float64 costs less than the extra calls of the row method.
 _SMALL = 8192
+# Up to this size, a copy into a stack costs less than calls for the tensor alone.
+_STACKABLE = 1 << 15
+# Up to this many numbers, Python sums them sooner than another call would.
+_FEW = 128
 # Elements converted at a time: within the cache on a CPU, 128 MB of float64 on a device.
 _CPU_CHUNK = 1 << 19
 _DEVICE_CHUNK = 1 << 24
@@ -44,12 +49,13 @@ def chunks(tensor: Tensor, limit: int | None = None) -> Iterator[Tensor]:
 
 
 def l2_norm(tensor: Tensor) -> Scalar:
-    if not tensor.is_cpu:
+    if _fits_device_kernel(tensor):
         return _device_norms([tensor])[0]
-    if tensor.numel() > _SMALL and tensor.dtype != torch.float64:
-        whole = tensor.dtype == torch.float32 and tensor.is_contiguous()
-        pieces = [tensor] if whole else chunks(tensor)
-        norm = math.hypot(*(_norm_by_rows(piece.float().reshape(-1)) for piece in pieces))
+    if tensor.is_cpu and tensor.numel() > _SMALL and tensor.dtype != torch.float64:
+        if tensor.dtype == torch.float32 and tensor.is_contiguous():
+            norm = _norm_by_rows(tensor)
+        else:
+            norm = math.hypot(*(_norm_by_rows(p.float().contiguous()) for p in chunks(tensor)))
         if _SAFE_FLOOR < norm < math.inf:
             return norm
     return joined([torch.linalg.vector_norm(piece.double()) for piece in chunks(tensor)], 2)
@@ -57,22 +63,15 @@ def l2_norm(tensor: Tensor) -> Scalar:
 
 def l2_norms(tensors: Sequence[Tensor]) -> list[Scalar]:
     """`l2_norm` of each tensor, with many tensors to a call."""
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    norms: list[Scalar] = [0.0] * len(tensors)
+    groups: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        if tensor.is_cpu and (tensor.numel() > _SMALL or tensor.itemsize == 1):
-            norms[index] = l2_norm(tensor)
-        else:
-            groups.setdefault((tensor.device, tensor.dtype), []).append(index)
-    for (device, _), indices in groups.items():
-        group = [tensors[index] for index in indices]
-        if device.type == "cpu":
-            results = torch.stack(torch._foreach_norm(group, 2, torch.float64)).tolist()
-        else:
-            results = _device_norms(group)
-        for index, result in zip(indices, results, strict=True):
-            norms[index] = result
-    return norms
+        shape = None if _fits_device_kernel(tensor) else tensor.shape
+        groups[tensor.device, tensor.dtype, shape].append(index)
+    norms: dict[int, Scalar] = {}
+    for key, indices in groups.items():
+        reduce = _device_norms if key[-1] is None else _norms_of_alike
+        norms.update(zip(indices, reduce([tensors[index] for index in indices]), strict=True))
+    return [norms[index] for index in range(len(tensors))]
 
 
 def l1_norm(tensor: Tensor) -> Scalar:
@@ -104,13 +103,33 @@ def row_norms(matrix: Tensor) -> Tensor:
     return torch.cat([torch.linalg.vector_norm(piece, dim=1) for piece in rows])
 
 
-def _norm_by_rows(flat: Tensor) -> float:
-    spare = len(flat) % _ROW
-    if spare:
+def _norm_by_rows(tensor: Tensor) -> float:
+    if spare := tensor.numel() % _ROW:
+        flat = tensor.view(-1)
         tail = float(torch.linalg.vector_norm(flat[-spare:], dtype=torch.float64))
         return math.hypot(_norm_by_rows(flat[:-spare]), tail)
-    rows = torch.linalg.vector_norm(flat.view(-1, _ROW), dim=1)
+    rows = torch.linalg.vector_norm(tensor.view(-1, _ROW), dim=1)
+    if rows.numel() <= _FEW:
+        return math.hypot(*rows.tolist())
     return float(torch.linalg.vector_norm(rows, dtype=torch.float64))
+
+
+def _norms_of_alike(tensors: list[Tensor]) -> Sequence[Scalar]:
+    """Every block has tensors of the same shapes. Small ones are stacked and reduced together."""
+    size = tensors[0].numel()
+    if len(tensors) == 1 or not (tensors[0].is_cpu and 0 < size <= _STACKABLE):
+        return [l2_norm(tensor) for tensor in tensors]
+    norms: list[Scalar] = []
+    for start in range(0, len(tensors), count := _CPU_CHUNK // size or 1):
+        stack = torch.stack(tensors[start : start + count]).reshape(-1, size)
+        if size % _ROW == 0 and stack.numel() > _SMALL and stack.dtype != torch.float64:
+            rows = torch.linalg.vector_norm(stack.float().view(len(stack), -1, _ROW), dim=2)
+            found = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64).tolist()
+            if all(_SAFE_FLOOR < norm < math.inf for norm in found):
+                norms += found
+                continue
+        norms += torch.linalg.vector_norm(stack.double(), dim=1).tolist()
+    return norms
 
 
 def joined(parts: Sequence[Scalar], power: float) -> Scalar:
@@ -124,23 +143,11 @@ def joined(parts: Sequence[Scalar], power: float) -> Scalar:
     return whole if on_device else float(whole)
 
 
-def _device_norms(tensors: Sequence[Tensor]) -> list[Scalar]:
-    """One copy into float64 scratch and one reduction for each `_DEVICE_CHUNK` elements."""
-    batches: list[list[tuple[int, Tensor]]] = [[]]
-    room = _DEVICE_CHUNK
-    for index, tensor in enumerate(tensors):
-        for piece in chunks(tensor, _DEVICE_CHUNK):
-            if piece.numel() > room:
-                batches.append([])
-                room = _DEVICE_CHUNK
-            batches[-1].append((index, piece))
-            room -= piece.numel()
-    parts: list[list[Scalar]] = [[] for _ in tensors]
-    for batch in batches:
-        pieces = [piece for _, piece in batch]
-        scratch = [torch.empty_like(piece, dtype=torch.float64) for piece in pieces]
-        torch._foreach_copy_(scratch, pieces)
-        for (index, _), norm in zip(batch, torch._foreach_norm(scratch), strict=True):
-            parts[index].append(norm)
-        del scratch
-    return [joined(norms, 2) for norms in parts]
+def _fits_device_kernel(tensor: Tensor) -> bool:
+    """Given any other, `_foreach_norm` would copy each whole tensor to float64, or refuse."""
+    return not tensor.is_cpu and tensor.itemsize > 1 and tensor.is_contiguous()
+
+
+def _device_norms(tensors: list[Tensor]) -> Sequence[Scalar]:
+    """CUDA's kernel reads each tensor once, many to a launch, and squares in float64."""
+    return torch._foreach_norm(tensors, 2, torch.float64)

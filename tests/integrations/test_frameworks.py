@@ -127,10 +127,10 @@ def test_accelerate():
     assert_first_step(probe.run, rel=0.05)
 
 
-def train_into(sink):
+def train_into(*sinks):
     model = Gpt()
     optimizer = torch.optim.AdamW(model.parameters())
-    with Probe(model, optimizer, sinks=[sink]) as probe:
+    with Probe(model, optimizer, sinks=sinks) as probe:
         train(model, optimizer, 3)
     return probe.run.table("grad_norm").series("h.1")[1].tolist()
 
@@ -145,7 +145,13 @@ def test_tensorboard_event_files_hold_the_blocks_scalars(tmp_path):
 def test_weights_and_biases_offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     with wandb.init(mode="offline", dir=tmp_path, settings={"console": "off"}) as logged:
-        expected = train_into(WandbSink())
+        expected = train_into(WandbSink(logged))
         assert logged.summary["normprobe/step"] == 2
         assert logged.summary["normprobe/grad_norm/h.1"] == pytest.approx(expected[-1])
+
+        steps, sink, seen = logged.step, WandbSink(), []
+        train_into(sink, lambda scalars: seen.append(sink.run.summary["normprobe/grad_norm/h.1"]))
+        assert seen == pytest.approx(expected)
+        assert wandb.run is logged and logged.step == steps
+        assert len(list(tmp_path.glob(f"wandb/offline-run-*{logged.id}-normprobe"))) == 1
     wandb.teardown()

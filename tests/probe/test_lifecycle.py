@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import math
 import random
 import time
 
@@ -12,7 +13,7 @@ from models import Gpt, reasons_for, tokens, train
 from processes import start_python
 from torch import nn
 
-from normprobe import NormProbeError, NormProbeWarning, Probe, load_run, snapshot
+from normprobe import NormProbeError, NormProbeWarning, Probe, diagnose, load_run, snapshot
 from normprobe.probe import activations, outlet
 from normprobe.record import storage
 
@@ -215,3 +216,19 @@ def test_log_refuses_what_it_cannot_record():
             probe.log(loss=torch.ones(2))
         with pytest.raises(NormProbeError, match="another name"):
             probe.log(grad_norm=1.0)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("factor", [1.0, math.nan])
+def test_an_unfinished_step_is_kept_only_if_it_holds_a_nan(backward, factor, recwarn):
+    model = Gpt()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with Probe(model, optimizer, start_step=30) as probe:
+        train(model, optimizer, 3)
+        model.h[1].mlp.register_forward_hook(lambda module, args, output: output * factor)
+        loss = model(tokens(), tokens())[1]
+        if backward:
+            loss.backward()
+    found = [(f.step, f.block) for f in diagnose(probe.run) if f.id == "nonfinite"]
+    assert (found, probe.run.steps[-1]) == (([], 32) if factor == 1 else ([(33, 1)], 33))
+    assert sum("First NaN" in str(warning.message) for warning in recwarn) == len(found)

@@ -154,3 +154,11 @@ def test_nothing_is_overwritten_unasked(tmp_path):
 def test_the_docs_list_every_metric():
     page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
     assert [name for name in METRICS if f"| `{name}` |" not in page] == []
+
+
+def test_the_stored_command_holds_no_secret(monkeypatch):
+    harmless = "--max-tokens 9 --tokenizer gpt2 lr=3"
+    secrets = f"--hub_token s3 --api-key=s3 wandb.key=s3 https://me:s3@host/x hf_{'s3' * 17}"
+    monkeypatch.setattr("sys.argv", f"/home/me/train.py {harmless} {secrets}".split())
+    hidden = "--hub_token HIDDEN --api-key=HIDDEN wandb.key=HIDDEN https://HIDDEN@host/x HIDDEN"
+    assert Info().command == f"train.py {harmless} {hidden}"

@@ -42,9 +42,22 @@ def test_norms_equal_the_exact_sum(group):
 
 @given(st.lists(tensors(), min_size=1, max_size=4))
 def test_the_batched_path_for_devices_gives_the_same(group):
+    expected = close([exact(tensor) for tensor in group])
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "is_cpu", False, raising=False)
         patch.setattr(norms, "_DEVICE_CHUNK", 5000)
-        assert norms._device_norms(group) == close([exact(tensor) for tensor in group])
+        assert [norm.item() for norm in l2_norms(group)] == expected
+
+
+@given(
+    st.sampled_from([1, 256, 4099, 32768]),
+    st.lists(st.sampled_from([1, 3, 0, 1e-30, 1e25]), min_size=2, max_size=20),
+    st.sampled_from(DTYPES[:3]),
+)
+def test_tensors_of_one_shape_keep_their_own_norms(size, scales, dtype):
+    generator = torch.Generator().manual_seed(0)
+    group = [(torch.randn(size, generator=generator) * scale).to(dtype) for scale in scales]
+    assert l2_norms(group) == close([exact(tensor) for tensor in group])
 
 
 @given(tensors(), st.integers(20, 5000))
