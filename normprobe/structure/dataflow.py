@@ -155,13 +155,8 @@ class Flow:
         """Tells a memory from a mask, a conditioning vector or an encoding of positions."""
         while node.op in ("view", "reshape", "contiguous", "flatten") and node.inputs:
             node = node.inputs[0]
-        lineage = _upstream(node, lambda _: False, lambda n: not n.constant)
         rank = len(self.source.shape)
-        return (
-            len(node.shape) == rank
-            and node.op not in _MASKING
-            and any(n.op in ("embedding", "source") and len(n.shape) >= rank for n in lineage)
-        )
+        return len(node.shape) == rank <= node.origin_rank and node.op not in _MASKING
 
 
 _MASKING = {"masked_fill", "where", "triu", "tril"}

@@ -97,6 +97,8 @@ class Node:
     #: A mean, variance or the like, or computed from such alone.
     statistic: bool = False
     normalizes: bool = False
+    #: The most dimensions among the model inputs and embeddings that it comes from.
+    origin_rank: int = 0
     #: `Trace.joins` once it was made.
     joins: int = 0
 
@@ -203,6 +205,8 @@ class Trace:
             0 < statistics == len(live) and not node.mixes
         )
         node.normalizes = op in NORMS or (op in _SCALINGS and 0 < statistics < len(live))
+        own_rank = len(node.shape) if op in ("embedding", "source") else 0
+        node.origin_rank = max([own_rank, *(source.origin_rank for source in live)])
         node.joins = self.joins
         self.nodes.append(node)
         self._made_by[tensor] = node
