@@ -193,7 +193,7 @@ def _outlier(t: Training, size: float) -> int:
 
     def change(out: Tensor) -> Tensor:
         out = out.clone()
-        out[0, 0, 0] += size
+        out[(0,) * out.ndim] += size
         return out
 
     inside = t.blocks[block] if t.family.bounded_stream else _ffn(t, block)
