@@ -29,7 +29,9 @@ def word_batches():
 def sampled_copy(weights, tensors):
     elements = updates.SAMPLE_ELEMENTS // tensors * len(weights)
     with patch.multiple(updates, EXACT_BYTES=0, SAMPLE_ELEMENTS=elements):
-        return updates.WeightCopy(weights)
+        copy = updates.WeightCopy(weights)
+    copy.take(weights)
+    return copy
 
 
 def main():

@@ -61,8 +61,10 @@ class ParameterReader:
         ]
         self._witness: tuple[nn.Parameter, weakref.ref[Tensor], int] | None = None
         self._copy: tuple[list[str], WeightCopy] | None = None
+        self._spare = self._copy
 
     def close(self) -> None:
+        self._copy = self._spare = None
         for remove in self._handles:
             remove()
 
@@ -145,21 +147,17 @@ class ParameterReader:
         tally.add_many("applied_grad_norm", [name for name, _ in pairs], norms)
 
     def read_weights(self, report: StepReport, *, keep_copy: bool) -> None:
-        weights = self._weights(self._readable)
-        report.tally.add_many("param_norm", [*self._readable], l2_norms(weights))
+        moving = [n for n, p in self._readable.items() if p.requires_grad or p.grad is not None]
+        copy = self._copy_weights(moving) if keep_copy else None
+        whole = copy is not None and not copy.estimated and len(moving) == len(self._readable)
+        norms = copy.norms() if copy and whole else l2_norms(self._weights(self._readable))
+        report.tally.add_many("param_norm", [*self._readable], norms)
         for name, why in self._unreadable.items():
             report.withhold(name, "param_norm", why)
             if self.all[name].requires_grad and keep_copy:
                 report.withhold(name, "update_norm", why)
         if report.tier >= Tier.DETAIL:
             self._read_rows(report)
-        if keep_copy:
-            moving = {
-                name: weight
-                for (name, p), weight in zip(self._readable.items(), weights, strict=True)
-                if p.requires_grad or p.grad is not None
-            }
-            self._copy = [*moving], WeightCopy([*moving.values()])
 
     def read_updates(self, report: StepReport, *, certain: bool) -> None:
         """Not `certain` that the update has happened, weights that all stand still tell nothing."""
@@ -176,7 +174,17 @@ class ParameterReader:
 
     def end_step(self) -> None:
         self._reached.clear()
+        # A CPU pays for fresh memory page by page. A device needs its own for the next pass.
+        if self._copy is not None and self._plain and self._copy[1].on_cpu:
+            self._spare = self._copy
         self._witness = self._copy = None
+
+    def _copy_weights(self, names: list[str]) -> WeightCopy:
+        weights = self._weights(names)
+        copy = self._spare[1] if self._spare and self._spare[0] == names else WeightCopy(weights)
+        copy.take(weights)
+        self._copy = names, copy
+        return copy
 
     def _accumulated(self, parameter: Tensor) -> None:
         self._reached.add(id(parameter))

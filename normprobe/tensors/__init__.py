@@ -11,6 +11,7 @@ from normprobe.tensors.norms import (
     l2_norms,
     peak,
     row_norms,
+    stack_norms,
 )
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "l2_norms",
     "peak",
     "row_norms",
+    "stack_norms",
 ]

@@ -119,17 +119,21 @@ def _norms_of_alike(tensors: list[Tensor]) -> Sequence[Scalar]:
     size = tensors[0].numel()
     if len(tensors) == 1 or not (tensors[0].is_cpu and 0 < size <= _STACKABLE):
         return [l2_norm(tensor) for tensor in tensors]
-    norms: list[Scalar] = []
-    for start in range(0, len(tensors), count := _CPU_CHUNK // size or 1):
-        stack = torch.stack(tensors[start : start + count]).reshape(-1, size)
-        if size % _ROW == 0 and stack.numel() > _SMALL and stack.dtype != torch.float64:
-            rows = torch.linalg.vector_norm(stack.float().view(len(stack), -1, _ROW), dim=2)
-            found = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64).tolist()
-            if all(_SAFE_FLOOR < norm < math.inf for norm in found):
-                norms += found
-                continue
-        norms += torch.linalg.vector_norm(stack.double(), dim=1).tolist()
-    return norms
+    count = _CPU_CHUNK // size or 1
+    stacks = (torch.stack(tensors[i : i + count]) for i in range(0, len(tensors), count))
+    return [norm for stack in stacks for norm in stack_norms(stack)]
+
+
+def stack_norms(stack: Tensor) -> Sequence[Scalar]:
+    """`l2_norm` of each slice of a CPU tensor along its first dimension."""
+    count, size = len(stack), math.prod(stack.shape[1:])
+    if size % _ROW == 0 and stack.numel() > _SMALL and stack.dtype == torch.float32:
+        rows = torch.linalg.vector_norm(stack.reshape(count, -1, _ROW), dim=2)
+        norms = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float64).tolist()
+        return [n if _SAFE_FLOOR < n < math.inf else l2_norm(stack[i]) for i, n in enumerate(norms)]
+    if size > _SMALL or stack.numel() > _CPU_CHUNK:
+        return [l2_norm(tensor) for tensor in stack]
+    return list(torch.linalg.vector_norm(stack.reshape(count, size).double(), dim=1).tolist())
 
 
 def joined(parts: Sequence[Scalar], power: float) -> Scalar:

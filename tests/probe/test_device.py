@@ -18,7 +18,7 @@ import normprobe
 from normprobe.probe import tally
 
 WAITS = ("item", "tolist", "__float__", "__int__", "__bool__", "__index__", "cpu", "numpy")
-NO_KERNEL = {"view", "reshape", "detach", "unbind", "select", "slice", "flatten", "as_strided"}
+NO_KERNEL = {"view", "reshape", "detach", "unbind", "select", "slice", "flatten", "new_empty"}
 
 
 @contextmanager
