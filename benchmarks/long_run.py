@@ -1,6 +1,6 @@
 """What a long run costs: to record, on disk, and to report. Prints Markdown.
 
-    python benchmarks/long_run.py [--steps 100000] [--trained 1000] [--keep FOLDER]
+    python benchmarks/long_run.py [--steps 100000] [--trained 10000] [--keep FOLDER]
 
 A narrow 32-block Transformer is really trained under the probe for `--trained` steps. The long
 run has SYNTHETIC values: the real run's steps, each value times random noise, replayed on the
@@ -56,6 +56,7 @@ def train(folder, steps, blocks=BLOCKS):
     import normprobe
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     text = torch.tensor(list("".join(topics.values()).encode()))
     layer = nn.TransformerEncoderLayer(WIDTH, 2, 4 * WIDTH, 0, batch_first=True, norm_first=True)
     encoder = nn.TransformerEncoder(layer, blocks, nn.LayerNorm(WIDTH), enable_nested_tensor=False)
@@ -181,13 +182,14 @@ def measure(home, steps, trained):
     ):
         print(command_row(label, folders), flush=True)
     for label, folder in ((f"{steps // 10:,} steps", tenth), (f"{steps:,} steps", long)):
-        print(command_row(f"{label} to Parquet", [folder], "rows.parquet"), flush=True)
+        made = "real" if folder == real else "synthetic"
+        print(command_row(f"{label} to Parquet, {made}", [folder], "rows.parquet"), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=100_000, help="steps of the long run")
-    parser.add_argument("--trained", type=int, default=1_000, help="steps of real training")
+    parser.add_argument("--trained", type=int, default=10_000, help="steps of real training")
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the runs")
     options = parser.parse_args()
     if min(options.steps, options.trained) < 100:

@@ -1,5 +1,6 @@
 """What a figure shows, as data. `plot` lays it out once for both the page and the PNG."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -48,6 +49,8 @@ class Line:
     in_legend: bool = True
     #: Where `x` is a relative depth from 0 to 1: the number of the last block.
     last_block: int | None = None
+    #: The line breaks between points further apart than this, where one was not measured.
+    longest_join: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,9 @@ from normprobe.report.chart import Axis, Chart, Lines
 from normprobe.report.profiles import Profile
 from normprobe.report.subject import BLOCK, Group, Steps, Subject
 
+#: A panel of more named parameters than this needs the whole width.
+_MOST_NAMES_BESIDE = 10
+
 
 @dataclass(frozen=True)
 class _Panel:
@@ -23,19 +26,25 @@ class _Panel:
     read: Callable[[Sequence[int]], list[Profile]]
 
 
-def gradient(subject: Subject) -> Chart | None:
-    pooled = {group.title for group in subject.groups("grad_norm") if group.stack}
+def gradient(subject: Subject) -> Iterator[Chart | None]:
+    groups = subject.groups("grad_norm")
+    stacks = [group for group in groups if group.stack]
+    # Blocks that share their weights have no gradient of their own, but their stream has.
+    sharing = [g for g in subject.groups("act_grad_norm") if g.stack and g not in stacks]
     panels = [
-        *_of_groups(subject, "grad_norm"),
-        # Blocks that share their weights have no gradient of their own, but their stream has.
-        *(p for p in _of_groups(subject, "act_grad_norm") if p.title not in pooled),
+        *_of_groups(subject, "grad_norm", stacks),
+        *_of_groups(subject, "act_grad_norm", sharing),
     ]
-    title = "Gradient by depth" if subject.stacks else "Gradient by parameter"
     caption = (
         "The norm of each block's gradient, before clipping. Block 0 is nearest the input. On "
         "this log axis, a straight slope is exponential growth or decay, and level is even."
     )
-    return _chart(subject, "gradient-by-depth", title, panels, caption if pooled else "")
+    if sharing:
+        caption += " Where blocks have no weights of their own to train, it is that of the stream."
+    yield _chart(subject, "gradient-by-depth", "Gradient by depth", panels, caption)
+    if not stacks:
+        panels = [*_of_groups(subject, "grad_norm", groups)]
+        yield _chart(subject, "gradient-by-parameter", "Gradient by parameter", panels, "")
 
 
 def activations(subject: Subject) -> Chart | None:
@@ -75,13 +84,16 @@ def inside_blocks(subject: Subject) -> Chart | None:
     return _chart(subject, "inside-the-blocks", "Inside the blocks", panels, caption, ghost=False)
 
 
-def weights(subject: Subject) -> Chart | None:
+def weights(subject: Subject) -> Iterator[Chart | None]:
     panels = [*_of_roles(subject, "param_norm", "param_rms")]
-    panels += [*_of_groups(subject, "adapter_norm", pen=theme.MUTED)]
-    if not panels or subject.loose.sites:
-        panels += _of_groups(subject, "param_rms", [subject.loose], theme.MUTED)
+    panels += _of_groups(subject, "adapter_norm", pen=theme.MUTED)
+    loose = [*_of_groups(subject, "param_rms", [subject.loose], theme.MUTED)]
     caption = "The root mean square of the weights, so that tensors of any size compare."
-    return _chart(subject, "weight-scale", "Weight scale", panels, caption, ghost=False)
+    if not panels or len(subject.loose.sites) <= _MOST_NAMES_BESIDE:
+        panels, loose = panels + loose, []
+    yield _chart(subject, "weight-scale", "Weight scale", panels, caption, ghost=False)
+    title = "Weight scale by parameter"
+    yield _chart(subject, "weight-scale-by-parameter", title, loose, "", ghost=False)
 
 
 def detail(subject: Subject) -> Iterator[Chart | None]:

@@ -50,7 +50,7 @@ def _trend(subject: Subject, finding: Finding, stack: Stack) -> list[Lines]:
         return []
     first, last = settled.blocks[[0, -1]].tolist()
     y = subject.axis(settled.metric)
-    line = Line("", settled.blocks, settled.values, subject.pen)
+    line = Line("", settled.blocks, settled.values, subject.pen, longest_join=1)
     label = f"{times(settled.ratio)} block {last}"
     mark = Mark(label, first, settled.values[0], finding.severity != "note")
     panels = [Lines(settled.when, [line], BLOCK, y, [mark])]
@@ -119,8 +119,6 @@ class _SiteFigure:
         before = [int(steps[row - 1])] if finding.id in _EVENTS and row else []
         profile = self._profile(self.metric, [*before, step])
         value = profile.table.at(step).get(site.name)
-        # A line would run straight through the place where the value is missing.
-        profile = replace(profile, joined=profile.joined and value is not None)
         lines = [profile.line(at, f"step {at:,}", theme.FAINT) for at in before]
         lines.append(profile.line(step, f"step {step:,}" if before else "", self.subject.pen))
         y = self.y

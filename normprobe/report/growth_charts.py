@@ -119,14 +119,18 @@ def _laws(subject: Subject, tables: Sequence[tuple[Group, Table]]) -> list[Part]
         if fits := _fits(steps, norms):
             best, by_law = fits[0], {fit.law: fit for fit in fits}
             power = by_law["power"]
+            factor = f"{number(best.scale)} ± {number(best.scale_margin, 2)}"
+            exponent = f"{power.exponent:.2f} ± {number(power.exponent_margin, 2)}"
+            if power.at_bound:  # The search for p ended there, so its intervals mean nothing.
+                exponent = f"{'≤' if power.exponent < 1 else '≥'} {number(power.exponent, 2)}"
             rows.append(
                 [
                     site,
                     norms[0],
                     norms[-1],
                     _LAWS[best.law],
-                    f"{number(best.scale)} ± {number(best.scale_margin, 2)}",
-                    f"{power.exponent:.2f} ± {number(power.exponent_margin, 2)}",
+                    "–" if best.at_bound else factor,
+                    exponent,
                     *(round(by_law[law].r_squared, 3) for law in ("sqrt", "linear", "power")),
                 ]
             )

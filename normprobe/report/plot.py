@@ -57,8 +57,18 @@ class Trace:
         drawn, style = np.isfinite(self.y), self.line.style
         if style == "dots" or (style in ("line", "noisy") and len(drawn) <= _MOST_DOTS):
             return drawn
-        padded = np.r_[False, drawn, False]
-        return np.asarray(drawn & ~padded[:-2] & ~padded[2:])
+        joins = np.r_[False, drawn[:-1] & drawn[1:] & ~self._gaps, False][: len(drawn) + 1]
+        return np.asarray(drawn & ~joins[:-1] & ~joins[1:])
+
+    @property
+    def stroke(self) -> tuple[Floats, Floats]:
+        """`x` and `y`, with a NaN in each gap."""
+        gaps = np.flatnonzero(self._gaps) + 1
+        return np.insert(self.x, gaps, np.nan), np.insert(self.y, gaps, np.nan)
+
+    @property
+    def _gaps(self) -> NDArray[np.bool_]:
+        return np.diff(self.at) > self.line.longest_join
 
     @property
     def nonfinite(self) -> Floats:
@@ -120,6 +130,17 @@ class Plot:
     @property
     def x_ticks(self) -> list[Tick]:
         return self.x.ticks(_MOST_NAMES_ACROSS)
+
+    @property
+    def slant(self) -> float:
+        """The angle for names along x that do not fit side by side. Many must stand steeper."""
+        return 32 if len(self.x.axis.names) <= 10 else 60
+
+    @property
+    def slanted_height(self) -> float:
+        """The room that they then take below the axis, in letters."""
+        longest = max((len(text) for _, text in self.x_ticks), default=0)
+        return round(float(longest * np.sin(np.radians(self.slant))), 1)
 
     @property
     def y_letters(self) -> int:
@@ -205,7 +226,8 @@ def _line_plot(panel: Lines, y: Scales, pens: dict[str, Pen], points: int) -> Pl
     def trace(line: Line, y: Scale, shift: float) -> Trace:
         at, values = floats(line.x), floats(line.y)
         # A depth profile is never thinned: each block is worth seeing.
-        kept = extremes(x(at), values, points if len(at) > 128 else len(at))
+        whole = len(at) <= 128 or line.longest_join < np.inf
+        kept = extremes(x(at), values, len(at) if whole else points)
         heights = y(values[kept])
         heights[~np.isfinite(heights)] = np.nan
         band = trend = None

@@ -151,13 +151,13 @@ def _panel(figure: Figure, plot: Plot, x: float, y: float, width: float) -> None
     left, right = _indent(plot), 72 if plot.raster else 18
     inner = width - left - right
     slanted = sum(len(text) + 1 for _, text in x_ticks) * _LETTER > inner and plot.x.axis.names
-    bottom = 98 if slanted else 52
+    bottom = 36 + 5.8 * plot.slanted_height if slanted else 52
     area = _Area(figure, x + left, y + bottom, inner, _ROW - bottom - 28)
     area.text(0.5, 0, plot.x.title, dy=20 - bottom, ha="center")
     area.text(0, 0.5, plot.y.title, dx=8 - left, rotation=90, ha="center", va="center")
     for at, text in x_ticks:
         if slanted:
-            area.text(at, 0, text, dy=-10, rotation=32, rotation_mode="anchor", ha="right")
+            area.text(at, 0, text, dy=-10, rotation=plot.slant, rotation_mode="anchor", ha="right")
         else:
             area.text(at, 0, text, dy=-13, ha="center")
     for at, text in y_ticks:
@@ -201,7 +201,7 @@ def _trace(area: _Area, trace: Trace) -> None:
             shade = Polygon(outline, color=colour, alpha=0.16, lw=0, transform=area.transform)
             area.figure.add_artist(shade)
     if not dots:
-        area.line(trace.x, trace.y, alpha=0.3 if trace.trend else 1, **_stroke(trace))
+        area.line(*trace.stroke, alpha=0.3 if trace.trend else 1, **_stroke(trace))
     if trace.trend:
         area.line(*trace.trend, zorder=2.1, **_stroke(trace))
     for x, y, marker, size in (

@@ -42,7 +42,7 @@ class Profile:
         values = self.table.values[rows][:, known].ravel()
         style: Style = "line" if self.joined else "dots"
         line = Line(label or self.label, self.places[known], values, pen or self.pen, style=style)
-        return replace(line, last_block=self.last_block)
+        return replace(line, last_block=self.last_block, longest_join=1.5 / (self.last_block or 1))
 
 
 def of_group(run: Run, metric: str, group: Group, steps: Iterable[int], label: str = "") -> Profile:

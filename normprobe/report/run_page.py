@@ -16,7 +16,7 @@ def run_page(subject: Subject) -> Page:
     caveats = about.caveats(subject)
     by_depth = Section.of(
         "By depth" if subject.stacks else "By parameter",
-        depth_charts.gradient(subject),
+        *depth_charts.gradient(subject),
         depth_charts.activations(subject),
         depth_charts.inside_blocks(subject),
     )
@@ -49,7 +49,7 @@ def run_page(subject: Subject) -> Page:
                 "Weights",
                 *growth_charts.growth(subject),
                 growth_charts.distance(subject),
-                depth_charts.weights(subject),
+                *depth_charts.weights(subject),
                 None if by_depth.parts else numbers,
             ),
             Section.of("In detail", *depth_charts.detail(subject)),

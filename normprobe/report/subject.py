@@ -84,6 +84,8 @@ class Subject:
         largest = {s.name for s in sorted(sites, key=lambda s: -s.numel)[:MOST_PARAMETERS]}
         names = [site.name for site in sites if site.name in largest]
         title = "outside the blocks" if layout.stacks else "parameters"
+        if any(site.stack for site in sites):
+            title = "shared by the blocks, or outside them"
         if len(names) < len(sites):
             title += f", the {len(names)} largest of {len(sites):,}"
         return Group(title, names, named_axis(names))

@@ -41,7 +41,7 @@ def paths(trace: Trace) -> dict[str, str]:
             parts["whiskers"] = "".join(f"M{a} {b}" for a, b in zip(low, high, strict=True))
         elif low:
             parts["band"] = f"M{' '.join(low + high[::-1])}z"
-    line = "" if trace.line.style == "dots" else _polyline(trace.x, trace.y)
+    line = "" if trace.line.style == "dots" else _polyline(*trace.stroke)
     if trace.trend:
         parts["extremes"], line = line, _polyline(*trace.trend)
     parts["stroke"] = line

@@ -12,7 +12,7 @@ from PIL import Image
 from report import planted
 
 from normprobe import NormProbeError, diagnose, write_report
-from normprobe.record import MODEL, Info, Recorder, reasons
+from normprobe.record import MODEL, Info, Layout, Recorder, Site, Stack, reasons
 from normprobe.report.chart import Chart
 from normprobe.report.comparison import Comparison
 from normprobe.report.document import Card, Grid
@@ -82,6 +82,18 @@ def test_each_stack_has_a_panel_with_the_frames_values():
         assert list(panel.lines[-1].y) == list(blocks[blocks["stack"] == panel.title]["value"])
 
 
+def test_blocks_that_share_their_weights_are_shown_by_their_stream_and_by_parameter():
+    blocks = [f"layer#{call}" for call in range(3)]
+    shared = Site("layer.weight", "parameter", "ffn", "layer", shape=(4, 4))
+    recorder = Recorder(Layout([Stack("layer", blocks)], {shared.name: shared}), Info())
+    stream = dict(zip(blocks, [1.0, 2.0, 3.0], strict=True))
+    recorder.add_step(0, {"grad_norm": {shared.name: 5.0}, "act_grad_norm": stream})
+    found = charts(page_of(recorder.run()))
+    assert list(found["gradient-by-depth"].panels[0].lines[0].y) == [1, 2, 3]
+    (panel,) = found["gradient-by-parameter"].panels
+    assert panel.title.startswith("shared") and list(panel.lines[0].y) == [5]
+
+
 def test_a_run_that_ends_in_nan_opens_on_its_last_sound_step_and_offers_the_first_bad_one():
     page = page_of(planted.training(400, {"layers": 2}, nan_from=333))
     chart = charts(page)["gradient-by-depth"]
@@ -124,12 +136,22 @@ def test_a_series_gets_its_growth_law_on_a_log_step_axis_and_no_gradient_figure(
     assert found["parameter-growth"].panels[0].x.scale == "log-count"
 
 
+def test_an_exponent_at_the_end_of_its_search_is_given_as_a_bound():
+    def alter(step, values):
+        values["param_norm"] = dict.fromkeys(values["param_norm"], 1 + (step / 19) ** 12)
+
+    html = page_html(page_of(Sketch(2).run(20, alter)))
+    assert ">≥ 6</td>" in html and "6.00 ±" not in html
+
+
 def test_what_was_not_measured_is_said_so_and_not_drawn():
     sketch = Sketch()
     sketch.explained = [("h.2", "act_rms", "it was never called")]
     page = page_of(sketch.run(1, lambda step, values: drop(values, "act_rms", "h.2")))
     assert list(charts(page)["activation-by-depth"].panels[0].lines[0].x) == [0, 1, 3, 4, 5]
     html = page_html(page)
+    stroke = re.search(r'"activation-by-depth".*?class="stroke" d="(.*?)"', html, re.DOTALL)[1]
+    assert [len(piece.split()) // 2 for piece in stroke.split("M")[1:]] == [2, 3]
     assert "it was never called" in html and ">not measured</td>" in html
 
 
