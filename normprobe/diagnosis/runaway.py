@@ -19,6 +19,8 @@ GROWTH = 3.0
 SMALLEST_RMS = 0.1
 #: If this share of the growth falls between two samples, it is a spike and no trend.
 ONE_JUMP = 0.7
+#: A norm that is slower over this last share of the stretch than over the whole has levelled off.
+END = 1 / 6
 POINTS = 4
 
 
@@ -45,7 +47,8 @@ def runaway_norm(evidence: Evidence) -> Iterator[Finding]:
         stretch = steps[starts[column] :]
         norms = evidence.values("param_norm", [names[column]], stretch)[:, 0]
         progress = np.log(norms / norms[0]) / np.log(growth[column])
-        if np.nanmax(np.diff(progress)) < ONE_JUMP:
+        lately = norms[-1] - np.interp(stretch[-1] - END * np.ptp(stretch), stretch, norms)
+        if np.nanmax(np.diff(progress)) < ONE_JUMP and lately > END * (norms[-1] - norms[0]):
             break
     else:
         return

@@ -228,3 +228,11 @@ def test_a_runaway_in_the_last_steps_of_a_long_run():
     (finding,) = alarms(run)
     assert (finding.id, finding.site) == ("runaway-norm", "head.weight")
     assert finding.step > 99_700
+
+
+@pytest.mark.parametrize(("until", "expected"), [(400, ["runaway-norm"]), (330, [])])
+def test_a_norm_that_has_levelled_off_is_no_runaway(until, expected):
+    def alter(step, values):
+        scale(values, "param_norm", "h.1.mlp", 1 + 9 * (min(step, until) / 330) ** 3)
+
+    assert [finding.id for finding in alarms(Sketch(2).run(400, alter))] == expected
