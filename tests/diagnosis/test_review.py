@@ -8,7 +8,7 @@ from diagnosis.synthetic import Sketch, scale
 from hypothesis import given
 from hypothesis import strategies as st
 
-from normprobe import NormProbeError, diagnose
+from normprobe import NormProbeError, diagnose, load_run
 from normprobe.diagnosis import divergence, reaches, review
 from normprobe.diagnosis.rules import RULES
 from normprobe.record.derived import NUMERATORS
@@ -111,3 +111,14 @@ def test_where_runs_part_even_at_different_depths(metric, factor, depth, prefix)
     other = Sketch(depth).run(90, lambda s, v: scale(v, metric, prefix, factor if s >= 47 else 1))
     parting = divergence(Sketch().run(100, seed=1), other)
     assert (parting.stack, parting.block, parting.step, parting.metric) == ("h", 3, 47, metric)
+
+
+def test_the_guide_quotes_what_its_stored_runs_give():
+    root = Path(__file__).parents[2]
+    guide = (root / "docs/diverging-run.md").read_text(encoding="utf-8").replace("\n> ", " ")
+    broken, fixed = (
+        diagnose(load_run(root / "reports/diverging-run" / name)) for name in ("post-ln", "pre-ln")
+    )
+    assert [finding.id for finding in broken] == ["vanishing-gradients", "spike"]
+    assert [f for f in broken if f.message.split(". ")[0] not in guide] == []
+    assert not reaches(fixed, "warning")
