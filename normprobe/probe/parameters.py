@@ -61,7 +61,7 @@ class ParameterReader:
         ]
         self._witness: tuple[nn.Parameter, weakref.ref[Tensor], int] | None = None
         self._copy: tuple[list[str], WeightCopy] | None = None
-        self._spare = self._copy
+        self._spare: tuple[list[str], WeightCopy] | None = None
 
     def close(self) -> None:
         self._copy = self._spare = None

@@ -8,32 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from normprobe.probe import private
+from normprobe.probe.readings import Reading
 from normprobe.probe.schedule import Tier, tier_of
 from normprobe.probe.tally import Statistics
 from normprobe.probe.values import StepReport
 from normprobe.record import MODEL, Site
-from normprobe.structure import Part, Point, Survey, Trace
-from normprobe.tensors import Scalar
+from normprobe.structure import Part, Survey, Trace
 
 _SCALE = ("act_rms", "act_rms/n", "act_max")
 _TWICE = "backward ran through one forward pass more than once"
-
-
-@dataclass(eq=False, slots=True)
-class Reading:
-    """What was read at one call's output, or at the input of a norm."""
-
-    point: Point
-    statistics: Statistics
-    is_input: bool = False
-    #: False at padding.
-    real: Tensor | None = None
-    #: Why it could not be read.
-    withheld: str | None = None
-    #: How many of the pass's attention readings came before it.
-    attentions: int = 0
-    gradient: Scalar | None = None
-    gradients_counted: int = 0
 
 
 @dataclass(eq=False)

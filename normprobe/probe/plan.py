@@ -121,8 +121,10 @@ class Plan:
     def may_be_norm(self, hook: ModuleHook, point: Point) -> bool:
         if self.discovering:
             return hook.part.is_norm or (bool(hook.part.shapes) and not hook.part.matrices)
-        sites = self.survey.layout.sites
-        return any(sites[name].role == "norm" for name in self.survey.sites_at(point))
+        return "norm" in self._roles_at(point)
+
+    def may_be_stream(self, point: Point, opens_block: bool) -> bool:
+        return opens_block if self.discovering else "block" in self._roles_at(point)
 
     def knows_replicas(self, activation: Tensor) -> bool:
         """Under sequence parallelism a plain tensor may be a shard or a replica."""
@@ -130,6 +132,9 @@ class Plan:
 
     def buffers(self) -> Iterator[Tensor]:
         return self._root.buffers()
+
+    def _roles_at(self, point: Point) -> list[str]:
+        return [self.survey.layout.sites[name].role for name in self.survey.sites_at(point)]
 
     def _current_children(self) -> Iterator[nn.Module | None]:
         return chain.from_iterable(table.values() for table in self._tables)

@@ -10,21 +10,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from normprobe.probe import activations, compiled, private, shards
+from normprobe.probe import compiled, private
 from normprobe.probe.guard import guarded
 from normprobe.probe.hooks import ModuleHook
 from normprobe.probe.inner import InnerReader
 from normprobe.probe.loss import loss_statistics
-from normprobe.probe.passes import Pass, Reading, on_gradient
+from normprobe.probe.passes import Pass, on_gradient
 from normprobe.probe.plan import Plan
+from normprobe.probe.readings import Reading
 from normprobe.probe.schedule import Tier
 from normprobe.probe.values import StepReport
 from normprobe.probe.watcher import Watcher
 from normprobe.record import MODEL
 from normprobe.structure import Point, Trace, is_join, main_tensor, tensors_in
-
-_WHICH_MASK = "it is unclear which padding mask applies to it, or along which axes"
-_SPLIT_TOKENS = "its padded tokens are spread over ranks"
 
 
 class Host(Protocol):
@@ -297,30 +295,18 @@ class ActivationReader:
         is_input: bool = False,
     ) -> None:
         reading = Reading(point, {}, is_input, attentions=len(current.attentions))
-        local = shards.local_part(x)
-        fits = hook.fitting_masks(x)
-        if local is None:
-            reading.withheld = shards.PARTIAL
-        elif len(fits) > 1:
-            reading.withheld = _WHICH_MASK
-        elif fits and local.shape[:-1] != x.shape[:-1]:
-            reading.withheld = _SPLIT_TOKENS
-        elif local.numel() == 0:
-            return
-        else:
-            self.plan.saw_mask |= bool(fits)
-            if fits and not (local.is_cpu and bool(fits[0].all())):
-                reading.real = fits[0].to(local.device)
-            reading.statistics = activations.scale_statistics(local, reading.real)
-            if frame and current.tier >= Tier.DETAIL and self._may_be_stream(frame, point):
-                before = frame.input if hook.is_block else None
-                before = None if before is None else shards.local_part(before)
-                tokens_first = hook.order == "tokens"
-                reading.statistics |= activations.block_statistics(
-                    local, reading.real, before, tokens_first
-                )
+        if (local := reading.read_scale(hook, x)) is not None:
+            self.plan.saw_mask |= reading.masked
+            if (
+                frame
+                and current.tier >= Tier.DETAIL
+                and self.plan.may_be_stream(point, frame.opens_block)
+            ):
+                reading.read_stream(hook, local, frame.input)
             if hook is self.plan.head or current.trace is not None:
                 self.plan.widths[point.module] = x.shape[-1] if not x.is_nested else None
+        elif reading.withheld is None:
+            return  # It is empty, as for an expert with no tokens.
         current.readings.append(reading)
         wanted = reading if current.tier >= Tier.FULL and reading.withheld is None else None
         if not x.requires_grad:
@@ -328,12 +314,6 @@ class ActivationReader:
         elif wanted is not None or not current.has_tripwire:
             current.has_tripwire = True
             on_gradient(x, functools.partial(self._gradient, current, wanted))
-
-    def _may_be_stream(self, frame: _Frame, point: Point) -> bool:
-        if self.plan.discovering:
-            return frame.opens_block
-        sites = self.plan.survey.layout.sites
-        return any(sites[name].kind == "block" for name in self.plan.survey.sites_at(point))
 
     @guarded
     def _operation(self, op: str, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
@@ -386,9 +366,5 @@ class ActivationReader:
             return
         if current.tier >= Tier.DETAIL and not self.plan.survey.sites_at(reading.point):
             return  # It was read before the structure was known.
-        local = shards.local_part(gradient)
-        if local is not None and self.plan.knows_replicas(gradient):
-            reading.gradient = activations.masked_norm(local, reading.real)
-            # Tensor-parallel ranks that hold the same values must add up to one copy.
-            if (replicas := self.plan.tensor_parallel / shards.shard_count(gradient)) != 1:
-                reading.gradient = reading.gradient / math.sqrt(replicas)
+        if self.plan.knows_replicas(gradient):
+            reading.read_gradient(gradient, self.plan.tensor_parallel)
