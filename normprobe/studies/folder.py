@@ -19,7 +19,7 @@ from normprobe.studies.catalogue import all_studies
 from normprobe.studies.markdown import README, is_foreign
 
 RESULTS = "results.json"
-_CACHE = ".cache"
+_CACHE = ".normprobe-cache"
 _UNFINISHED = "unfinished.json"
 _STEM = "reproduce"
 
@@ -46,7 +46,7 @@ def choose_folder(out: Path | None, ids: Sequence[str], setup: str, *, overwrite
 @contextmanager
 def open_cache(folder: Path, ids: Sequence[str], setup: str, *, reuse: bool) -> Iterator[Path]:
     """The folder for this set-up's jobs: empty, unless work resumes or is to be reused."""
-    cache = folder / _CACHE / f"normprobe-{setup}"
+    cache = folder / _CACHE / setup
     resumes = (cache / _UNFINISHED).exists()
     cache.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -57,7 +57,7 @@ def open_cache(folder: Path, ids: Sequence[str], setup: str, *, reuse: bool) -> 
         if cache.exists() and not (resumes or reuse):
             shutil.rmtree(cache)
         cache.mkdir(exist_ok=True)
-        (cache / ".gitignore").write_text("*\n")
+        (cache.parent / ".gitignore").write_text("*\n")
         (cache / _UNFINISHED).write_text(json.dumps(list(ids)))
         yield cache
         (cache / _UNFINISHED).unlink()
@@ -71,11 +71,11 @@ def other_reports(folder: Path) -> list[Path]:
 
 def _was_cut_off(folder: Path, ids: Sequence[str], setup: str) -> bool:
     with suppress(OSError):  # No marker; or the lock is held, so the work is still going on.
-        marker = (folder / _CACHE / f"normprobe-{setup}" / _UNFINISHED).read_text()
+        marker = (folder / _CACHE / setup / _UNFINISHED).read_text()
         with _lock(folder).acquire(timeout=0):
             return marker == json.dumps(list(ids))
     return False
 
 
 def _lock(folder: Path) -> FileLock:
-    return FileLock(folder / _CACHE / "normprobe.lock")
+    return FileLock(folder / _CACHE / "lock")

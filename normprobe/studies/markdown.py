@@ -63,7 +63,7 @@ def index_markdown(
             [f"[{name}]({name}/{README})", claim, measured, f"**{result.verdict}**", figure]
         )
     table = _table(["study", "claim", "measured", "verdict", "figure"], rows)
-    files = "Numbers are medians over seeds. [results.json](results.json) has every seed's value."
+    files = "[results.json](results.json) has every seed's value."
     parts = ["# Studies", f"{tally(results)} {_ABOUT}", caveat]
     if chart := overview(results):
         parts.append(_image(chart))

@@ -17,9 +17,9 @@ from normprobe.studies.verdict import Check, Result, Verdict
 
 CRITERIA_HEADER = ("criterion", "needed", "median", "range over seeds", "seeds that meet it", "")
 RULE = (
-    "A criterion holds if most seeds meet it. A study is reproduced if all its criteria hold, "
-    "not-reproduced if none but controls do, and partly otherwise. The criteria were written "
-    "before the study was first run."
+    "Quoted numbers are medians over seeds, and a criterion holds if most seeds meet it. A study "
+    "is reproduced if all its criteria hold, not-reproduced if none but controls do, and partly "
+    "otherwise. The criteria were written before the study was first run."
 )
 OTHERS = "Other reports in this folder"
 _TONES: dict[Verdict, Tone] = {
@@ -63,19 +63,20 @@ def tally(results: Sequence[Result]) -> str:
 
 def study_page(result: Result, caveat: str, facts: Mapping[str, str]) -> Page:
     study, tone = result.study, _TONES[result.verdict]
-    sections = [Section("The claim", [f"{study.claim} ({study.source})"])]
+    sections = []
     if result.reason is None:
         rows: list[list[Cell | str]] = []
         for check in result.checks:
             *cells, outcome = criterion_row(check)
             rows.append([*cells, Cell(outcome, "good" if check.holds else "error")])
-        sections += [
+        sections = [
             Section("Measured", [study.setting, *filter(None, [caveat]), *charts_of(result)]),
             Section(f"Verdict: {result.verdict}", [Grid(CRITERIA_HEADER, rows, RULE)]),
             Section("How this setting differs", [Bullets(study.differences)]),
             Section("How it was made", [Facts(facts)]),
         ]
-    return Page(study.id, result.measured, sections, study.source, tone, result.verdict)
+    claim = f"The claim: {study.claim} ({study.source})"
+    return Page(study.id, result.measured, sections, claim, tone, result.verdict)
 
 
 def index_page(

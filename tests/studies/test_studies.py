@@ -72,7 +72,7 @@ def judged(claims, control):
         for v in values
     ]
     study = replace(all_studies()[HEADLINE[0]], criteria=criteria, measured="{0} | <b>")
-    return judge(study, {})
+    return judge(replace(study, charts=lambda data: []), {})
 
 
 @pytest.mark.parametrize(

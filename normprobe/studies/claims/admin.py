@@ -93,7 +93,7 @@ STUDY = Study(
             above=3,
         ),
     ],
-    measured="At full depth Post-LN's output changes {3}× as much as Pre-LN's and {4}× as much as "
+    measured="At full depth the mean square change of Post-LN's output is {3}× Pre-LN's and {4}× "
     "Admin's. A fit to log N beats a fit to N by {1} in R² for Pre-LN, {2} for Admin and {0} for "
     "Post-LN.",
     charts=_charts,

@@ -48,6 +48,7 @@ def _charts(data: Data) -> list[Chart]:
             "normformer",
             "The mismatch during warm-up, under two inits",
             [along(f"{init} init", series(init, "ratio"), ratio, STEP, steps) for init in _INITS],
+            "At 1, the first and the last block get the same gradient.",
         ),
         *(
             Chart(
@@ -92,8 +93,9 @@ STUDY = Study(
             ),
         )
     ],
-    measured="NormFormer's mismatch is {0} of Pre-LN's {1}× under the gpt-scaled init, and {3} of "
-    "Pre-LN's {4}× under the fairseq init.",
+    measured="Under the gpt-scaled init Pre-LN's first block gets {1}× the last's gradient, and "
+    "NormFormer multiplies that ratio by {0}. Under the fairseq init it gets {4}×, and NormFormer "
+    "multiplies it by {3}.",
     charts=_charts,
     setting="Decoder-only, 12 blocks, width 64, GELU, tied embeddings, 1,024 word tokens, batches "
     "of 16 × 32, the first 600 steps of a 750-step warm-up of Adam to 0.003. Ratios are of the L1 "

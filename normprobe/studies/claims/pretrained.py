@@ -54,7 +54,7 @@ def _charts(data: Data) -> list[Chart]:
             along(label, {s: data[f"{model} {s}"][f"{metric} {end}"] for s in _STATES}, y)
             for label, (model, end) in zip(_TITLES, _STACKS, strict=True)
         ]
-        return Chart(name, title, panels, shared=False)
+        return Chart(name, title, panels, "Fresh weights are those at initialization.")
 
     return [
         chart("pretrained", "Gradient by depth", "grad_norm", Axis("block gradient norm", "log")),
@@ -102,14 +102,15 @@ STUDY = Study(
         ),
     ],
     measured="Fresh, the first block gets {0}× the last's gradient in GPT-2 and {1}× in T5's "
-    "encoder. Trained, the stream grows {2}× in GPT-2, {3}× in T5's encoder and {4}× in BERT. No "
-    "first-over-last gradient is under {5}.",
+    "encoder. Trained, the stream grows {2}× in GPT-2, {3}× in T5's encoder and {4}× in BERT. The "
+    "lowest first-over-last gradient of any stack is {5}.",
     charts=_charts,
-    setting=f"{', '.join(SOURCES.values())}, as `normprobe inspect` measures them with and without "
-    "--init, each with its own tokenizer and loss. The scale does not change these models.",
+    setting=f"{', '.join(SOURCES.values())}, as the inspect command measures them with and without "
+    "--init, each with its own tokenizer, batch and loss. The scale does not change these models.",
     differences=[
         "The gradient is that of all of a block's parameters.",
+        "T5-small has only 6 blocks a stack, and the mismatch grows with depth.",
         "Fresh weights are drawn by transformers, which need not match the original training code.",
-        "For a trained model, the seed changes only what `inspect` draws at random for its batch.",
+        "For a trained model, the seed changes only what inspect draws at random for its batch.",
     ],
 )

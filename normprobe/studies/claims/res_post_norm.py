@@ -45,7 +45,7 @@ def _measure(name: str, trial: Trial) -> Readings:
 
 def _charts(data: Data) -> list[Chart]:
     factor, factors = Axis("factor on the weights", "log"), data[_OURS]["factor"]
-    logit, cap = Axis("largest attention logit", "log"), [Mark("cap", y=_CAP)]
+    logit, cap = Axis("largest attention logit", "log"), [Mark("cosine attention's cap", y=_CAP)]
     panels = [
         along("Stream", pick(data, "stream"), Axis("last block's RMS", "log"), factor, factors),
         along("Attention", pick(data, "logit"), logit, factor, factors, marks=cap),

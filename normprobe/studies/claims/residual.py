@@ -33,8 +33,15 @@ def _charts(data: Data) -> list[Chart]:
         along("Gradient", pick(data, "gradient"), GRADIENT),
         along("Change that each block makes", pick(data, "angle"), turn),
     ]
-    caption = "On the right ResiDual covers Post-LN: its first stream is the same computation."
-    return [Chart("residual", "The decoder at initialization", panels, caption)]
+    caption = "A turn is the angle from a block's input to its output, on ResiDual's first stream."
+    return [
+        Chart(
+            "residual",
+            "ResiDual beside both baselines: the decoder at initialization",
+            panels,
+            caption,
+        )
+    ]
 
 
 STUDY = Study(

@@ -37,7 +37,7 @@ def _largest(form: str, data: Data) -> Floats:
 
 
 def _charts(data: Data) -> list[Chart]:
-    gap, marks = Axis("largest difference in a logit", "log"), [Mark("equal", y=_EQUAL)]
+    gap, marks = Axis("largest gap in a logit", "log"), [Mark("equal below 1e-10", y=_EQUAL)]
     panels = [dots(stack, data[stack], gap, marks) for stack in STACK_KINDS]
     caption = "'Swapped only' replaces the norms and leaves the weights unconverted."
     return [Chart("rmsnorm-equivalence", "Distance from the Pre-LN logits", panels, caption)]
@@ -63,8 +63,8 @@ STUDY = Study(
             control=True,
         ),
     ],
-    measured="After conversion the logits differ by at most {0} (Pre-RMSNorm) and {1} "
-    "(Pre-CRMSNorm). Swapping the norms alone moves them by {2}.",
+    measured="After conversion the largest gap in a logit is {0} (Pre-RMSNorm) and {1} "
+    "(Pre-CRMSNorm). Swapping the norms alone leaves {2}.",
     charts=_charts,
     setting=f"4 blocks a stack, width 64, tied embeddings, trained for {_RECIPE}, then converted "
     "and compared in float64.",

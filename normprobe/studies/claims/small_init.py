@@ -33,9 +33,10 @@ def _charts(data: Data) -> list[Chart]:
     panels = [
         along("Post-LN decoder at initialization", pick(data, "decoder"), GRADIENT),
         along("In training", pick(data, "norm"), whole, STEP, steps),
-        dots("After warm-up", pick(data, "jitter"), Axis("jitter of the log norm", include=[0])),
+        dots("After warm-up", pick(data, "jitter"), Axis("jitter", include=[0])),
     ]
-    return [Chart("small-init", "SmallInit, and ScaleNorm with FixNorm", panels)]
+    caption = "Jitter is the deviation of the log gradient norm from its running median."
+    return [Chart("small-init", "SmallInit, and ScaleNorm with FixNorm", panels, caption)]
 
 
 STUDY = Study(

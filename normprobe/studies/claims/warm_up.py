@@ -6,7 +6,7 @@ import numpy as np
 
 from normprobe.record import MODEL
 from normprobe.report.chart import Axis, Chart
-from normprobe.studies.panels import ABOUT_GAIN, GAIN, STEP, along
+from normprobe.studies.panels import ABOUT_GAIN, GAIN, STEP, along, typical
 from normprobe.studies.study import Criterion, Data, Floats, Readings, Study
 from normprobe.studies.training import Recipe
 from normprobe.studies.trial import Trial
@@ -66,8 +66,10 @@ def _charts(data: Data) -> list[Chart]:
         for design in _DESIGNS
         for rate in _RATES[::-1]
     ]
+    post, pre = (typical(_gains(data, design, "warm-up").max(-1)) for design in _DESIGNS)
+    caption = f"{ABOUT_GAIN} With warm-up, Post-LN's best rate gains {post} and Pre-LN's {pre}."
     return [
-        Chart("warm-up", "What is learned, with and without warm-up", grids, ABOUT_GAIN),
+        Chart("warm-up", "What is learned, with and without warm-up", grids, caption),
         Chart("loss", "Training loss", curves),
     ]
 
@@ -113,6 +115,8 @@ STUDY = Study(
     differences=[
         "The paper trains a 6+6 model on IWSLT14 with 4,000 warm-up steps and then decays the "
         "rate. Here the rate stays at its peak.",
-        "Its BLEU scores and its BERT speed-up are out of reach on a CPU.",
+        "The criteria ask that warm-up help Post-LN, not that so short a one bring it level with "
+        "Pre-LN.",
+        "The paper's BLEU scores and its BERT speed-up are out of reach on a CPU.",
     ],
 )

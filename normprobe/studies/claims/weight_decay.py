@@ -68,13 +68,15 @@ def _charts(data: Data) -> list[Chart]:
         steps,
         guides=[guide("√(2ηλ)", steps[0, [0, -1]], [level] * 2) for level in levels],
     )
-    return [Chart("weight-decay", "How far a step turns a weight that a norm follows", [panel])]
+    caption = "η is the learning rate and λ the decay. The first two have the same product ηλ."
+    title = "How far a step turns a weight that a norm follows"
+    return [Chart("weight-decay", title, [panel], caption)]
 
 
 STUDY = Study(
     id="weight-decay",
     claim="When a norm cancels a weight's scale, decay does not regularize it but sets its "
-    "effective learning rate: each step turns it by √(2ηλ).",
+    "effective learning rate: each step turns it by √(2ηλ), for rate η and decay λ.",
     source="van Laarhoven 2017, arXiv:1706.05350; Defazio 2025, arXiv:2506.02285",
     arms={arm: partial(_measure, *pair) for arm, pair in (_DECAYED | {_FREE: (1.0, 0.0)}).items()},
     criteria=[
