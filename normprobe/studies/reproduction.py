@@ -14,12 +14,12 @@ from normprobe.checkpoints import usable_device
 from normprobe.checkpoints.text import describe_text
 from normprobe.errors import NormProbeError
 from normprobe.record import load_run
-from normprobe.report.page import write_page
 from normprobe.studies import markdown, pages
 from normprobe.studies.catalogue import HEADLINE, all_studies, find_studies
 from normprobe.studies.folder import RESULTS, choose_folder, open_cache, other_reports
 from normprobe.studies.jobs import Job, OnProgress, gather, plan_jobs, run_jobs, slug
 from normprobe.studies.machine import cores
+from normprobe.studies.palette import write_small_page
 from normprobe.studies.trial import SCALES
 from normprobe.studies.verdict import Result
 
@@ -98,7 +98,7 @@ def _publish_study(whole: Reproduction, result: Result, jobs: Sequence[Job]) -> 
         load_run(job.run_folder).save(folder / place, overwrite=True)
     runs = [f"{(result.study.id / place).as_posix()}/ ({job.arm})" for job, place in places.items()]
     facts = _facts(whole, [result]) | {"Stored runs, of the first seed": "; ".join(runs)}
-    write_page(pages.study_page(result, whole.caveat, facts), folder)
+    write_small_page(pages.study_page(result, whole.caveat, facts), folder)
     text = markdown.study_markdown(result, whole.caveat, facts)
     (folder / markdown.README).write_text(text, encoding="utf-8")
 
@@ -108,7 +108,7 @@ def _publish_index(whole: Reproduction) -> None:
     text = markdown.index_markdown(whole.results, whole.caveat, facts, others)
     (whole.folder / markdown.README).write_text(text, encoding="utf-8")
     (whole.folder / RESULTS).write_text(json.dumps(whole.to_json(), indent=1) + "\n")
-    write_page(pages.index_page(whole.results, whole.caveat, facts, others), whole.folder)
+    write_small_page(pages.index_page(whole.results, whole.caveat, facts, others), whole.folder)
 
 
 def _facts(whole: Reproduction, results: Sequence[Result]) -> dict[str, str]:

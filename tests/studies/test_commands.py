@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from PIL import Image
 
 from normprobe import NormProbeError, load_run
 from normprobe.record import MODEL
@@ -127,6 +128,21 @@ def test_another_report_in_the_folder_is_linked_and_left_alone(normprobe, tmp_pa
     assert contents() == before
     for index in ("README.md", "report.html"):
         assert "my%20%5Brun%5D/report.html" in (other.parent / index).read_text()
+
+
+def test_figures_are_small_and_those_of_the_user_stay_as_they_are(tmp_path):
+    figures = tmp_path / "figures"
+    figures.mkdir()
+    Image.new("RGB", (4, 4), "red").save(figures / "photo.png")
+    (figures / "broken.png").write_text("mine")
+    before = {path: path.read_bytes() for path in figures.iterdir()}
+    for _ in range(2):
+        reproduce(QUICK, tmp_path, scale="toy", overwrite=True, reuse=True)
+    assert {path: path.read_bytes() for path in before} == before
+    (ours,) = set(figures.iterdir()) - set(before)
+    with Image.open(ours) as image:
+        assert (ours.name, image.mode) == ("norm-kinds.png", "P")
+        assert image.convert("RGB").getpixel((0, 0)) == (255, 255, 255)
 
 
 def test_a_readme_of_the_users_is_never_replaced(normprobe, tmp_path):
