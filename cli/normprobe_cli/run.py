@@ -1,7 +1,9 @@
 """`normprobe run`"""
 
+import os
 import sys
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +22,9 @@ def run(
         bool, typer.Option("--resume", help="Continue the run that --out already holds.")
     ] = False,
     every: Annotated[int, typer.Option(min=1, help="Steps between full-tier readings.")] = 10,
+    start_step: Annotated[
+        int | None, typer.Option(min=0, help="The first step, if the optimizer does not count.")
+    ] = None,
     as_json: Json = False,
     fail_on: FailOn = None,
 ) -> None:
@@ -37,9 +42,10 @@ def run(
     leads = launched_rank() == 0
     # Only rank 0 writes, and it may have begun before a slower rank looks.
     folder = prepare_folder(out, overwrite=overwrite or resume or not leads, stem=script.stem)
-    with redirect_stdout(sys.stderr) if as_json else nullcontext():
+    folder = folder.absolute()
+    with _stdout_to_stderr() if as_json else nullcontext():
         code, recorded = run_script(
-            script, args or [], folder, replace=overwrite and leads, every=every
+            script, args or [], folder, replace=overwrite, every=every, start_step=start_step
         )
     if leads and recorded is None:
         print_error(f"{script} took no step with a torch.optim optimizer, so there is no report.")
@@ -51,3 +57,16 @@ def run(
             print_error(str(error))
             code = code or 2
     raise typer.Exit(code)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """By descriptor, so that it holds for the script's child processes too."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

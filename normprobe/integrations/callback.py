@@ -1,5 +1,6 @@
 """What the Trainer callbacks have in common."""
 
+import inspect
 from os import PathLike
 from typing import Any
 
@@ -14,6 +15,8 @@ class ProbeHolder:
     """Takes `Probe`'s keyword arguments, and makes the probe when training starts."""
 
     def __init__(self, out: str | PathLike[str] | None = None, **options: Any) -> None:
+        if unknown := options.keys() - inspect.signature(Probe).parameters.keys():
+            raise NormProbeError(f"Probe has no option {min(unknown)!r}.")
         self._options = {"out": out, **options}
         self.probe: Probe | None = None
 

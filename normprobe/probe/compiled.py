@@ -14,7 +14,7 @@ from torch import Tensor
 
 from normprobe.probe import private
 from normprobe.probe.activations import nonfinite_padding, real_elements
-from normprobe.structure import main_tensor
+from normprobe.structure import main_tensor, stream_terms
 
 if TYPE_CHECKING:
     from normprobe.probe.hooks import ModuleHook
@@ -49,19 +49,19 @@ _deliver.register_fake(lambda token, values: torch.empty_like(token))
 
 class _Tap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, token: Tensor, real: Tensor | None) -> Tensor:
-        kept = _kept(x, real)
+    def forward(ctx: Any, x: Tensor, stream: Tensor, token: Tensor, real: Tensor | None) -> Tensor:
+        kept = _kept(stream, real)
         count = kept.new_full((), x.numel()) if real is None else real_elements(x, real)
-        bad_padding = kept.new_zeros(()) if real is None else nonfinite_padding(x, real)
+        bad_padding = kept.new_zeros(()) if real is None else nonfinite_padding(stream, real)
         values = torch.stack([kept.square().sum().sqrt(), count, kept.abs().max(), bad_padding])
         ctx.save_for_backward(values, token, real)
         return x.clone()  # An alias could not be changed in place. The compiler drops the copy.
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor, None]:
         values, token, real = ctx.saved_tensors
         norm = _kept(gradient, real).square().sum().sqrt()
-        return gradient, _deliver(token, torch.cat([values, norm[None]])), None
+        return gradient, None, _deliver(token, torch.cat([values, norm[None]])), None
 
 
 def _kept(x: Tensor, real: Tensor | None) -> Tensor:
@@ -71,13 +71,15 @@ def _kept(x: Tensor, real: Tensor | None) -> Tensor:
 def tap(hook: "ModuleHook", output: Any, inputs: Inputs) -> Any:
     """`output`, with its hidden state passed through a tap."""
     _note_compiling()
-    x = main_tensor(output, main_tensor(inputs) if hook.in_block else None)
+    terms = stream_terms(output, main_tensor(inputs) if hook.in_block else None, hook.stream)
+    x = terms[0] if terms else None
     if x is None or not x.requires_grad or x.is_nested or x.is_mps or hasattr(x, "placements"):
         return output
     fits = hook.fitting_masks(x)
     if len(fits) > 1 or x.numel() == 0:
         return output
-    tapped = _Tap.apply(x, hook.token, fits[0] if fits else None)  # type: ignore[no-untyped-call]
+    stream = x if len(terms) == 1 else x + terms[1]
+    tapped = _Tap.apply(x, stream.detach(), hook.token, fits[0] if fits else None)  # type: ignore[no-untyped-call]
     return _replaced(output, x, tapped)
 
 

@@ -1,5 +1,6 @@
 """The hooks on a model's modules. Copies and pickles of the model never get them."""
 
+import copy
 import functools
 import itertools
 import re
@@ -20,7 +21,7 @@ from normprobe.probe.padding import (
 )
 from normprobe.probe.schedule import Tier
 from normprobe.probe.tally import Statistics
-from normprobe.structure import Outline, Part
+from normprobe.structure import FIRST, Outline, Part
 
 _LABELS = re.compile(r"label|target|^y$")
 _HOOK_TABLES = (
@@ -30,6 +31,7 @@ _HOOK_TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+_OWN_ATTRIBUTES = ("__getstate__", "__prepare_scriptable__")
 # torch's own keys count up from 0.
 _keys = itertools.count(-1, -1)
 
@@ -40,7 +42,7 @@ class Reader(Protocol):
     @property
     def discovering(self) -> bool: ...
     def enter(self, hook: "ModuleHook", args: Any, kwargs: Any, compiler_is_on: bool) -> None: ...
-    def leave(self, hook: "ModuleHook", kwargs: dict[str, Any], output: Any) -> None: ...
+    def leave(self, hook: "ModuleHook", args: Any, kwargs: Any, output: Any) -> None: ...
     def glance(self, hook: "ModuleHook", args: Any, kwargs: Any, output: Any) -> None: ...
     def compiling(self, hook: "ModuleHook | None", inputs: compiled.Inputs | None) -> None: ...
     def deliver(self, hook: "ModuleHook", values: Tensor) -> None: ...
@@ -68,7 +70,9 @@ class ModuleHook:
         self.tier = Tier.DETAIL
         #: Gives the loss and describes the model's inputs.
         self.is_top = False
-        self.takes_labels = False
+        #: The arguments that take labels, with their positions.
+        self.labels: tuple[tuple[int, str], ...] = ()
+        self.stream = FIRST
         self.loss: Statistics = {}
         self.mask_arguments: MaskArguments | None = None
         self.masks: Masks = ()
@@ -100,7 +104,7 @@ class ModuleHook:
             if self.reader.cruising and self.mask_arguments is None:
                 self.reader.glance(self, args, kwargs, output)
             else:
-                self.reader.leave(self, kwargs, output)
+                self.reader.leave(self, args, kwargs, output)
             return None
         if not torch.is_grad_enabled() or torch.compiler.is_exporting():
             return None
@@ -109,13 +113,13 @@ class ModuleHook:
         if (self.mask_arguments is not None or self.is_top) and not private.compiling_a_subgraph():
             self.pop_masks()
             if self.is_top:
-                self.loss = loss_statistics(output, kwargs, takes_labels=self.takes_labels)
+                self.loss = loss_statistics(output, args, kwargs, self.labels)
         return output
 
     def push_masks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.mask_arguments is not None:
             outer = self.scope.masks if self.is_holder else ()
-            self.masks = self.mask_arguments.masks(args, kwargs, outer)
+            self.masks = self.mask_arguments.masks(args, kwargs, outer, self.scope.masks)
             if self.is_holder:
                 self._outer_masks, self.scope.masks = outer, self.masks
 
@@ -167,7 +171,8 @@ class HookSet:
         for hook in self.holders:
             hook.is_holder, hook.is_top = True, "." not in hook.part.name
             hook.mask_arguments = MaskArguments(hook.module, is_block=False)
-            hook.takes_labels = any(map(_LABELS.search, argument_names(hook.module)))
+            arguments = enumerate(argument_names(hook.module))
+            hook.labels = tuple((i, name) for i, name in arguments if _LABELS.search(name))
         self._describe_blocks(outline)
 
     def install(self, wanted: Collection[ModuleHook]) -> None:
@@ -176,7 +181,8 @@ class HookSet:
             for table in _HOOK_TABLES:
                 state[table].pop(self._key, None)
             if not any(map(_is_ours, state["_forward_hooks"])):
-                state.pop("__getstate__", None)
+                for name in _OWN_ATTRIBUTES:
+                    state.pop(name, None)
         for hook in set(wanted) - self._installed:
             state = vars(hook.module)
             entries = (hook.enter, True, hook.leave, True, True)
@@ -184,6 +190,8 @@ class HookSet:
                 state[table][self._key] = entry
             # pickle and deepcopy look for this on the instance before the class.
             state["__getstate__"] = functools.partial(_state_without_hooks, hook.module)
+            if hook.is_holder and not hasattr(hook.module, "__prepare_scriptable__"):
+                state["__prepare_scriptable__"] = functools.partial(_unhooked, hook.module)
         self._installed = set(wanted)
 
     def follow_last_stack(self, head: ModuleHook) -> None:
@@ -202,7 +210,7 @@ class HookSet:
         for name, (stack, block, _) in outline.owners.items():
             if (hook := self.by_name.get(name)) is None:
                 continue
-            hook.in_block, hook.is_block = True, name == block.name and block.is_callable
+            hook.in_block, hook.is_block = True, outline.is_block(name)
             hook.order = "tokens" if stack in tokens_first else "batch"
             hook.decoder = decoder_side(stack.name)
             if hook.is_block and (own := MaskArguments(hook.module, is_block=True)).declared:
@@ -223,10 +231,16 @@ def _is_ours(key: object) -> bool:
     return isinstance(key, int) and key < 0
 
 
+def _unhooked(module: nn.Module) -> nn.Module:
+    """A copy with the same tensors, for TorchScript, which would try to compile the hooks."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in tensors})
+
+
 def _state_without_hooks(module: nn.Module) -> Any:
     state = type(module).__getstate__(module)
     if isinstance(state, dict):
-        state = {name: value for name, value in state.items() if name != "__getstate__"}
+        state = {name: value for name, value in state.items() if name not in _OWN_ATTRIBUTES}
         for table in set(_HOOK_TABLES) & state.keys():
             kept = [(key, hook) for key, hook in state[table].items() if not _is_ours(key)]
             state[table] = type(state[table])(kept)

@@ -8,9 +8,13 @@ from torch import Tensor
 from normprobe.probe.tally import Statistics
 
 
-def loss_statistics(output: Any, kwargs: dict[str, Any], *, takes_labels: bool) -> Statistics:
+def loss_statistics(
+    output: Any, args: tuple[Any, ...], kwargs: dict[str, Any], labels: tuple[tuple[int, str], ...]
+) -> Statistics:
+    """`labels` has the position and name of each argument that takes labels."""
+    given = [args[i] if i < len(args) else kwargs.get(name) for i, name in labels]
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    if isinstance(loss, tuple | list) and takes_labels:
+    if isinstance(loss, tuple | list) and any(value is not None for value in given):
         # Without labels, a scalar beside the logits is an auxiliary loss, not the loss.
         scalars = [item for item in loss if isinstance(item, Tensor) and item.dim() == 0]
         loss = scalars[0] if len(scalars) == 1 else None

@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 
-import numpy as np
-from numpy.typing import NDArray
+from torch.optim import Optimizer
 
-from normprobe.probe.optimizers import Optimizers
+from normprobe.probe.optimizers import Optimizers, steps_taken
 
 
 class Numbering:
@@ -13,8 +12,9 @@ class Numbering:
         self._start_step = start_step
         self._optimizers = optimizers
         self._next: int | None = None
-        #: The first step's number, and the optimizer's count then.
-        self._origin = (0, 0)
+        #: The first step's number, and the optimizers' counts then.
+        self._first = 0
+        self._counts_at_first: dict[Optimizer, int] = {}
         #: The optimizer's state may have changed, so the next number has to be looked up.
         self.unsettled = True
 
@@ -23,18 +23,19 @@ class Numbering:
         self._next += 1
         return self._next - 1
 
-    def settle(self, skipped_steps: Callable[[], NDArray[np.int64]]) -> int:
+    def settle(self, uncounted_steps: Callable[[Optimizer], list[int]]) -> int:
         """The next step's number. It is read late, since state may be loaded after attaching."""
-        taken = self._optimizers.steps_taken()
+        counts = {o: n for o in self._optimizers.all if (n := steps_taken(o)) is not None}
         if self._next is None and self._start_step is not None:
-            self._origin = (self._start_step, taken or 0)
+            self._first, self._counts_at_first = self._start_step, counts
             self._next = self._start_step
-        elif taken is not None or self._next is None:
-            first, taken_at_first = self._origin
-            self._next = max(first + (taken or 0) - taken_at_first, 0)
-            # An optimizer does not count the steps that a scaler kept from it.
-            for skipped in skipped_steps().tolist() if taken else ():
-                self._next += first <= skipped < self._next
+        elif counts or self._next is None:
+            self._next = 0
+            for optimizer, count in counts.items():
+                step = self._first + count - self._counts_at_first.get(optimizer, 0)
+                for uncounted in uncounted_steps(optimizer) if count else ():
+                    step += self._first <= uncounted < step
+                self._next = max(self._next, step)
         self.unsettled = False
         return self._next
 

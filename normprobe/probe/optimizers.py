@@ -1,6 +1,6 @@
 """The user's optimizers: what they hold, how far they have got, and when they step."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -18,7 +18,7 @@ class Listener(Protocol):
     def update_begins(self, optimizer: Optimizer) -> None: ...
     def gradients_are_final(self, optimizer: Optimizer) -> None: ...
     def update_ends(self, optimizer: Optimizer) -> None: ...
-    def state_was_loaded(self, optimizer: Optimizer) -> None: ...
+    def count_changed(self) -> None: ...
 
 
 class Optimizers:
@@ -39,21 +39,28 @@ class Optimizers:
             for handle in (
                 optimizer.register_step_pre_hook(self._before),
                 optimizer.register_step_post_hook(self._after),
-                optimizer.register_load_state_dict_post_hook(listener.state_was_loaded),
+                optimizer.register_load_state_dict_pre_hook(self._before_loading),
+                optimizer.register_load_state_dict_post_hook(self._after_loading),
             )
         ]
 
     def parameter_ids(self) -> set[int] | None:
         return {id(p) for o in self.all for p in parameters_of(o)} if self.all else None
 
-    def steps_taken(self) -> int | None:
-        """None if the state does not tell, as with plain SGD."""
-        states = [state for o in self.all for state in (*o.state.values(), *o.param_groups)]
-        counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
-        return max(map(int, counts), default=None)
+    def idle(self, stepped: Collection[Optimizer]) -> list[Tensor]:
+        """The parameters that none of these hold."""
+        moved = {id(p) for optimizer in stepped for p in parameters_of(optimizer)}
+        return [p for o in self.all for p in parameters_of(o) if id(p) not in moved]
 
     def reset(self) -> None:
         self._depth = 0
+
+    def _before_loading(self, optimizer: Optimizer, _: Any) -> None:
+        self._taken_before = steps_taken(optimizer)
+
+    def _after_loading(self, optimizer: Optimizer) -> None:
+        if steps_taken(optimizer) != self._taken_before:
+            self._listener.count_changed()
 
     @private.never_compiled
     def _before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -99,6 +106,13 @@ class Optimizers:
 
 def parameters_of(optimizer: Optimizer) -> Iterable[Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def steps_taken(optimizer: Optimizer) -> int | None:
+    """None if the state does not tell, as with plain SGD."""
+    states = (*optimizer.state.values(), *optimizer.param_groups)
+    counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
+    return max(map(int, counts), default=None)
 
 
 def learning_rates(optimizer: Optimizer) -> Sequence[Scalar]:

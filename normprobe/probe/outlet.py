@@ -29,6 +29,7 @@ Sink = Callable[[dict[str, float]], object]
 _FLUSH_SECONDS = 1.0
 # A finished step waits this long for a `log` call that follows `optimizer.step()`.
 _HOLD_SECONDS = 2.0
+_GLANCE_SECONDS = 0.25
 # A rank that is this far behind has died or left.
 _RANK_LAG_SECONDS = 120.0
 
@@ -77,12 +78,14 @@ class Outlet:
             if self.follows:
                 self._recorder.explain(MODEL, "*", "rank 0 holds the run of all ranks")
 
-    def skipped_steps(self) -> NDArray[np.int64]:
-        """The steps so far that a scaler skipped."""
+    def saw_no_step(self) -> None:
+        cause = (
+            "backward ran, but no step was seen. Pass the optimizer whose step() is called, or "
+            "call probe.step() after each update."
+        )
         with self._lock:
-            self._pump(wait=True)
-            steps, skipped = self._recorder.run().table("skipped").series(MODEL)
-        return steps[skipped > 0]
+            self._recorder.explain(MODEL, "*", cause)
+        self._warn("no step", f"Nothing was recorded: {cause}")
 
     def submit(self, report: StepReport) -> None:
         with self._lock:
@@ -109,7 +112,11 @@ class Outlet:
         with self._lock:
             if not self._closed.is_set():
                 self.release()
-                self._pump(wait=True)
+                if self.ranks is not None and self.ranks.together:
+                    # The others may be waiting for this rank, so it must not wait long for them.
+                    wait_until(self._catches_up, _GLANCE_SECONDS)
+                else:
+                    self._pump(wait=True)
                 self._flush()
             if self.follows and self._folder is not None:
                 with suppress(NormProbeError):  # The folder may be on another machine.
@@ -165,6 +172,10 @@ class Outlet:
         except OSError as error:
             message = f"Cannot write to {self._folder}: {error}. Steps wait in memory meanwhile."
             self._warn("disk", message, error)
+
+    def _catches_up(self) -> bool:
+        self._pump(wait=False)
+        return not self._waiting
 
     def _pump(self, *, wait: bool) -> None:
         """Deliver the steps that are complete, or with `wait`, all of them."""

@@ -4,6 +4,7 @@ The compiler traces all of this but `MaskArguments.__init__`, so nothing here re
 """
 
 import inspect
+import math
 import re
 from typing import Any
 
@@ -54,29 +55,56 @@ class MaskArguments:
             for name, side in zip(names, sides, strict=True)
         )
 
-    def masks(self, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Masks) -> Masks:
-        """The masks in force inside this call."""
+    def masks(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Masks, known: Masks
+    ) -> Masks:
+        """The masks in force inside this call. It may inherit `outer`, or get `known` ones."""
         found = []
         inherits = not self.declared
         for name, position, side in self.arguments:
             by_position = position is not None and position < len(args)
             mask = args[position] if position is not None and by_position else kwargs.get(name)
             if isinstance(mask, Tensor) and mask.dim() == 2:
-                found.append((side, _real_tokens(name, mask)))
+                found.append((side, _real_tokens(name, mask, [*args, *kwargs.values()], known)))
             elif mask is not None:
                 inherits = True  # The outer mask, expanded for attention.
         return tuple(found) if found else outer if inherits else ()
 
 
-def _real_tokens(name: str, mask: Tensor) -> Tensor:
+def _real_tokens(name: str, mask: Tensor, inputs: list[Any], known: Masks) -> Tensor:
     real = mask != 0 if name in _KEEP_NAMES else mask == 0
     if mask.is_floating_point():
-        return torch.where((mask < 0).any(), mask == 0, real)  # An additive mask.
-    if name.endswith("key_padding_mask") or (name in _KEEP_NAMES and mask.dtype != torch.bool):
+        real = torch.where((mask < 0).any(), mask == 0, real)  # An additive mask.
+    elif name.endswith("key_padding_mask") or (name in _KEEP_NAMES and mask.dtype != torch.bool):
         return real
-    # Libraries disagree on what True means here. A batch with a sequence of nothing but padding
-    # and none of full length is the usual batch, read the wrong way round.
-    return real ^ ((~real).all(1).any() & ~real.all(1).any())
+    else:
+        real = real ^ _is_inverted(real, [x for x in inputs if x is not mask], known)
+    if name in _KEEP_NAMES and real.shape[0] == real.shape[1]:
+        # It may be a causal mask over pairs of tokens, which pads nothing.
+        causal = torch.ones_like(real).tril()
+        real = real | (real == causal).all() | (real != causal).all()
+    return real
+
+
+def _is_inverted(real: Tensor, inputs: list[Any], known: Masks) -> Tensor:
+    """Libraries disagree on what True means, so the batch has to tell. Later evidence wins."""
+    # A sequence of nothing but padding, and none of full length, is the usual batch inverted.
+    inverted = (~real).all(1).any() & ~real.all(1).any()
+    fitting = [x for x in inputs if isinstance(x, Tensor) and x.shape[:2] == real.shape]
+    for x in [x for x in fitting if x.dtype != torch.bool and x.numel()][:1]:
+        # Padding repeats one value, and real tokens vary.
+        values = x.detach().reshape(*real.shape, -1)[..., 0].float().to(real.device)
+        kept_vary, others_vary = _vary(values, real), _vary(values, ~real)
+        inverted = torch.where(kept_vary != others_vary, others_vary, inverted)
+    for settled in [mask.to(real.device) for _, mask in known if mask.shape == real.shape]:
+        inverted = (inverted | (real != settled).all()) & (real != settled).any()
+    return inverted
+
+
+def _vary(values: Tensor, chosen: Tensor) -> Tensor:
+    return (
+        torch.where(chosen, values, -math.inf).max() > torch.where(chosen, values, math.inf).min()
+    )
 
 
 def fitting_masks(masks: Masks, x: Tensor, decoder: bool | None, order: str) -> list[Tensor]:

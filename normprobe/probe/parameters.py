@@ -13,7 +13,7 @@ from normprobe.probe import private, shards
 from normprobe.probe.schedule import Tier
 from normprobe.probe.tally import Tally
 from normprobe.probe.updates import WeightCopy
-from normprobe.probe.values import StepReport
+from normprobe.probe.values import PARAMETER_GRADIENTS, StepReport
 from normprobe.record import MODEL, Layout, Site, reasons
 from normprobe.structure import Outline
 from normprobe.tensors import l1_norm, l2_norms, row_norms
@@ -39,6 +39,7 @@ class ParameterReader:
             for name, parameter in self.all.items()
             if (why := shards.FSDP1 if fsdp1 else shards.unreadable_because(parameter))
         }
+        self.some_are_lazy = any(map(nn.parameter.is_lazy, self.all.values()))
         self._readable = {n: p for n, p in self.all.items() if n not in self._unreadable}
         #: Each weight is an ordinary tensor, and so is its gradient unless that is sparse.
         self._plain = all(shards.local_part(p) is p for p in self._readable.values())
@@ -129,10 +130,21 @@ class ParameterReader:
         local = shards.local_part(gradient)
         return local is not None and local.numel() > 0 and not bool(local.any())
 
-    def read_applied_gradients(
-        self, tally: Tally, optimized: Iterable[Tensor], scale: Tensor | None
+    def names_of(self, parameters: Iterable[Tensor]) -> list[str]:
+        return [self.names[id(p)] for p in parameters if id(p) in self.names]
+
+    def forget_gradients(self, report: StepReport, idle: Iterable[Tensor]) -> None:
+        """What `.grad` holds for an optimizer that did not step is left over from other steps."""
+        names = set(self.names_of(idle))
+        for metric in PARAMETER_GRADIENTS:
+            report.tally.drop_sites(metric, names)
+        for name in names:
+            report.missing[name, "grad_norm"] = "its optimizer did not take part in the step"
+
+    def read_applied(
+        self, tally: Tally, statistic: str, optimized: Iterable[Tensor], scale: Tensor | None
     ) -> None:
-        """The gradients as an optimizer is about to use them, for the clip factor."""
+        """The gradients as an optimizer is about to use them."""
         pairs = [
             (name, local)
             for parameter in optimized
@@ -144,7 +156,7 @@ class ParameterReader:
         norms = l2_norms([local for _, local in pairs])
         if scale is not None:
             norms = [norm / scale.double().reshape(()) for norm in norms]
-        tally.add_many("applied_grad_norm", [name for name, _ in pairs], norms)
+        tally.add_many(statistic, [name for name, _ in pairs], norms)
 
     def read_weights(self, report: StepReport, *, keep_copy: bool) -> None:
         moving = [n for n, p in self._readable.items() if p.requires_grad or p.grad is not None]

@@ -1,5 +1,6 @@
 """One forward pass and what was read in it. It counts only once a backward reaches it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from normprobe.record import MODEL, Site
 from normprobe.structure import Part, Survey, Trace
 
 _SCALE = ("act_rms", "act_rms/n", "act_max")
+_MORE_CALLS = "the first pass, which settled the depth, made fewer"
 _TWICE = "backward ran through one forward pass more than once"
 
 
@@ -41,6 +43,9 @@ class Pass:
         """Add to the report what it does not have yet: the values once, and new gradients."""
         attentions_used = 0
         for reading in self.readings:
+            module, repeat, _ = reading.point
+            if (repeat or 0) >= survey.repeats.get(module, math.inf):
+                report.missing[MODEL, "later calls of shared blocks"] = _MORE_CALLS
             for name in survey.sites_at(reading.point):
                 site = survey.layout.sites[name]
                 is_norm = site.role == "norm"

@@ -74,6 +74,8 @@ class Plan:
         hooks = self.hooks.by_name
         for hook in hooks.values():
             hook.is_tapped, hook.tier = False, Tier.DETAIL
+            if hook.is_block and self._trace is not None:
+                hook.stream = self._trace.streams.get(hook.part.kind, hook.stream)
         self._standing = {*self.hooks.holders, *(h for h in hooks.values() if h.is_block)}
         for point, tier in self._tiers.items():
             if tier < Tier.DETAIL and point.module in hooks:

@@ -1,6 +1,6 @@
 """The one line in a training loop."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -55,8 +55,10 @@ class Probe:
             require_count("start_step", start_step, 0)
         if scaler is not None and not hasattr(scaler, "get_scale"):
             raise NormProbeError(f"scaler must have get_scale(); got {type(scaler).__name__}.")
-        if callable(sinks) or not all(map(callable, sinks := list(sinks))):
+        if not isinstance(sinks, Iterable) or not all(map(callable, sinks := list(sinks))):
             raise NormProbeError("sinks must be a list of callables, such as sinks=[print].")
+        if not isinstance(out, str | PathLike | None):
+            raise NormProbeError(f"out must be a folder's path, or None; got {out!r}.")
         folder = None if out is None else Path(out).expanduser().absolute()
         self._session = Session(
             model,

@@ -106,8 +106,8 @@ class Ranks:
         return [f"step/{self._received}/{rank}" for rank in range(1, self.size)]
 
 
-def wait_until(condition: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def wait_until(condition: Callable[[], bool], seconds: float | None = None) -> bool:
+    deadline = time.monotonic() + (seconds or PATIENCE_SECONDS)
     while not condition():
         if time.monotonic() > deadline:
             return False

@@ -22,7 +22,15 @@ from normprobe.probe.schedule import Tier
 from normprobe.probe.values import StepReport
 from normprobe.probe.watcher import Watcher
 from normprobe.record import MODEL
-from normprobe.structure import Point, Trace, is_join, main_tensor, tensors_in
+from normprobe.structure import (
+    Point,
+    Trace,
+    is_join,
+    leave_block,
+    main_tensor,
+    stream_terms,
+    tensors_in,
+)
 
 
 class Host(Protocol):
@@ -101,15 +109,15 @@ class ActivationReader:
             self.plan.step_aside()
 
     @private.never_compiled
-    def leave(self, hook: ModuleHook, kwargs: dict[str, Any], output: Any) -> None:
+    def leave(self, hook: ModuleHook, args: Any, kwargs: Any, output: Any) -> None:
         if self._frames and self._frames[-1].hook is hook:
             try:
-                self._leave(hook, kwargs, output)
+                self._leave(hook, args, kwargs, output)
             finally:
                 if not self._frames:
                     self._leave_model()
         elif private.backward_task() >= 0 and not private.values_are_symbolic():
-            self._recomputed(hook, None, output)
+            self._recomputed(hook, (args, kwargs), output)
         elif hook is self._validating:
             self._end_validation()
 
@@ -238,26 +246,29 @@ class ActivationReader:
         if hook.is_block:
             frame.input = frame.input.clone()  # The block may change it in place.
         elif self.plan.may_be_norm(hook, point):
-            self._read(current, hook, point, frame.input, is_input=True)
+            self._read(current, hook, point, [frame.input], is_input=True)
 
     @guarded
-    def _leave(self, hook: ModuleHook, kwargs: dict[str, Any], output: Any) -> None:
+    def _leave(self, hook: ModuleHook, args: Any, kwargs: Any, output: Any) -> None:
         if output is None and len(self._frames) == 1 and sys.exception() is not None:
             self.close_pass()  # The pass raised.
             return
         frame, current = self._frames.pop(), self._pass
         assert current is not None
         hook.pop_masks()
-        x = main_tensor(output, frame.input if hook.in_block else None)
-        if current.trace is not None and hook.module is hook.part.module:
-            current.trace.leave(hook.part, x)
+        like = frame.input if hook.in_block else None
+        if current.trace is not None and hook.is_block:
+            hook.stream = leave_block(current.trace, hook.part, (args, kwargs), output)
+        elif current.trace is not None and hook.module is hook.part.module:
+            current.trace.leave(hook.part, main_tensor(output, like))
+        terms = stream_terms(output, like, hook.stream)
         if frame.opens_block and not hook.is_block:
             self._anchor = replace(frame, input=None), self._joins
         point = Point(hook.part.name, frame.repeat)
-        if x is not None and not hook.is_holder and self._is_wanted(current, frame, point, x):
-            self._read(current, hook, point, x, frame)
+        if terms and not hook.is_holder and self._is_wanted(current, frame, point, terms[0]):
+            self._read(current, hook, point, terms, frame)
         if hook.is_top or (hook.is_holder and not self._frames):
-            current.set_loss(loss_statistics(output, kwargs, takes_labels=hook.takes_labels))
+            current.set_loss(loss_statistics(output, args, kwargs, hook.labels))
         if not self._frames:
             for tensor in [t for t in tensors_in(output) if t.grad_fn is not None][:2]:
                 tensor.register_hook(functools.partial(self._gradient, current, None))
@@ -271,8 +282,8 @@ class ActivationReader:
         repeat = current.calls[hook]
         current.calls[hook] = repeat + 1
         bare = isinstance(output, Tensor) or not hook.in_block
-        if (x := main_tensor(output, None if bare else main_tensor(inputs))) is not None:
-            self._read(current, hook, Point(hook.part.name, repeat), x)
+        if terms := stream_terms(output, None if bare else main_tensor(inputs), hook.stream):
+            self._read(current, hook, Point(hook.part.name, repeat), terms)
 
     def _is_wanted(self, current: Pass, frame: _Frame, point: Point, x: Tensor) -> bool:
         if current.trace is None:
@@ -289,20 +300,21 @@ class ActivationReader:
         current: Pass,
         hook: ModuleHook,
         point: Point,
-        x: Tensor,
+        terms: list[Tensor],
         frame: _Frame | None = None,
         *,
         is_input: bool = False,
     ) -> None:
         reading = Reading(point, {}, is_input, attentions=len(current.attentions))
-        if (local := reading.read_scale(hook, x)) is not None:
+        x, in_two = terms[0], len(terms) > 1
+        if (local := reading.read_scale(hook, x + terms[1] if in_two else x)) is not None:
             self.plan.saw_mask |= reading.masked
             if (
                 frame
                 and current.tier >= Tier.DETAIL
                 and self.plan.may_be_stream(point, frame.opens_block)
             ):
-                reading.read_stream(hook, local, frame.input)
+                reading.read_stream(hook, local, None if in_two else frame.input)
             if hook is self.plan.head or current.trace is not None:
                 self.plan.widths[point.module] = x.shape[-1] if not x.is_nested else None
         elif reading.withheld is None:
@@ -332,7 +344,7 @@ class ActivationReader:
                 anchor, joins = self._anchor
                 point = Point(anchor.hook.part.name, anchor.repeat, self._joins - joins)
                 if result.dim() > 1 and (current.trace or self.plan.is_read(point, current.tier)):
-                    self._read(current, anchor.hook, point, result, anchor)
+                    self._read(current, anchor.hook, point, [result], anchor)
         elif current.tier >= Tier.DETAIL and self.plan.watching:
             self._inner.read(
                 current, frame.hook, self.plan.parameter_names, op, args, kwargs, result
@@ -347,9 +359,12 @@ class ActivationReader:
             waiting := current.ungraded.get((hook.part.name, output is None))
         ):
             return
-        x = main_tensor(inputs if output is None else output)
-        if x is not None and x.requires_grad:
-            on_gradient(x, functools.partial(self._late_gradient, current, waiting))
+        given = main_tensor(inputs)
+        terms = stream_terms(
+            given if output is None else output, given if hook.in_block else None, hook.stream
+        )
+        if terms and terms[0].requires_grad:
+            on_gradient(terms[0], functools.partial(self._late_gradient, current, waiting))
 
     def _late_gradient(self, current: Pass, waiting: list[Reading], gradient: Tensor) -> None:
         # Gradients arrive in the reverse order of the calls, whatever the segments were.

@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_map_only
 from normprobe.probe import private
 from normprobe.probe.compiled import Inputs
 from normprobe.probe.watcher import Watcher
-from normprobe.structure import Outline, Part, Trace, main_tensor, wrapper_chain
+from normprobe.structure import Outline, Part, Trace, leave_block, main_tensor, wrapper_chain
 
-_NOT_COPIED = ("forward", "_compiled_call_impl", "__getstate__")
+_NOT_COPIED = ("forward", "_compiled_call_impl", "__getstate__", "__prepare_scriptable__")
 
 
 def rehearse(outline: Outline, module: nn.Module, inputs: Inputs) -> Trace | None:
@@ -28,7 +28,7 @@ def rehearse(outline: Outline, module: nn.Module, inputs: Inputs) -> Trace | Non
     try:
         with private.fake_tensors(), private.compiler_off(), torch.no_grad():
             trace = Trace()
-            stand_in = _stand_in(module, parts, trace, {})
+            stand_in = _stand_in(module, parts, outline, trace, {})
             args, kwargs = tree_map_only(Tensor, _fake, inputs)
             with Watcher(trace.operation):
                 stand_in(*args, **kwargs)
@@ -44,7 +44,11 @@ def _fake(tensor: Tensor) -> Tensor:
 
 
 def _stand_in(
-    outer: nn.Module, parts: dict[int, Part], trace: Trace, made: dict[int, nn.Module]
+    outer: nn.Module,
+    parts: dict[int, Part],
+    outline: Outline,
+    trace: Trace,
+    made: dict[int, nn.Module],
 ) -> nn.Module:
     """A copy that shares no state with the module, and has only the trace's hooks."""
     module = wrapper_chain(outer)[-1]
@@ -67,10 +71,13 @@ def _stand_in(
             twin._buffers[name] = _fake(buffer)
             trace.declare_constant(twin._buffers[name])
     for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else _stand_in(child, parts, trace, made)
+        twin._modules[name] = (
+            None if child is None else _stand_in(child, parts, outline, trace, made)
+        )
     if (part := parts.get(id(module))) is not None:
         twin.register_forward_pre_hook(functools.partial(_enter, trace, part), with_kwargs=True)
-        twin.register_forward_hook(functools.partial(_leave, trace, part), with_kwargs=True)
+        leave = functools.partial(_leave, trace, part, outline.is_block(part.name))
+        twin.register_forward_hook(leave, with_kwargs=True)
     return twin
 
 
@@ -79,6 +86,11 @@ def _enter(trace: Trace, part: Part, _: nn.Module, args: Any, kwargs: Any) -> No
         trace.enter(part, main_tensor((args, kwargs)))
 
 
-def _leave(trace: Trace, part: Part, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+def _leave(
+    trace: Trace, part: Part, is_block: bool, _: nn.Module, args: Any, kwargs: Any, output: Any
+) -> None:
     with private.without_function_modes():
-        trace.leave(part, main_tensor(output, main_tensor((args, kwargs))))
+        if is_block:
+            leave_block(trace, part, (args, kwargs), output)
+        else:
+            trace.leave(part, main_tensor(output, main_tensor((args, kwargs))))

@@ -18,11 +18,12 @@ from normprobe.probe.optimizers import Optimizers, learning_rates, parameters_of
 from normprobe.probe.outlet import Outlet, Sink
 from normprobe.probe.ranks import Ranks, in_a_job
 from normprobe.probe.schedule import Schedule, Tier
-from normprobe.probe.tally import Statistics
+from normprobe.probe.tally import Statistics, logged
 from normprobe.probe.values import ACTIVATION_GRADIENTS, PARAMETER_GRADIENTS, StepReport
 from normprobe.record import MODEL, Info
 from normprobe.tensors import Scalar
 
+_NO_BACKWARD = "no backward() filled the gradients, which may have come from autograd.grad"
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
@@ -33,7 +34,12 @@ class _Step:
         self.report = StepReport(number, tier)
         #: What the backwards so far have counted. `zero_grad` without a step discards it.
         self.passes = StepReport(number, tier)
+        #: The loss logged since the last forward, which shares the fate of that batch.
+        self.latest = StepReport(number, tier)
         self.gradients: StepReport | None = None
+        #: Optimizers step inside backward, so each one's gradients are read as it does.
+        self.piecemeal = False
+        self.backwards = 0
         self.has_run = False
         #: Scalars logged before anything had run, as at the top of a loop.
         self.logged_first: set[str] = set()
@@ -96,6 +102,8 @@ class Session:
                 if self._step is not None and self._step.stepped:
                     self.finish_step()
                 self._keep_fatal_step()
+                if self._last is None and self._step is not None and self._step.backwards > 1:
+                    self.outlet.saw_no_step()
                 self._attached = False
 
     @guarded
@@ -105,7 +113,7 @@ class Session:
             return
         self._model.activations.count_last_pass(step.passes)
         # Under a scaler, gradients overflow by design.
-        parts = step.report, step.passes, step.gradients if step.scale is None else None
+        parts = step.latest, step.passes, step.gradients if step.scale is None else None
         if any(part.tally.holds_nan() for part in parts if part is not None):
             step.report.notes.append(
                 f"Training stopped in step {step.report.step}, before its update."
@@ -116,7 +124,7 @@ class Session:
 
     @guarded
     def log(self, name: str, value: Scalar) -> None:
-        statistics: Statistics = {f"log:{name}": value, f"log:{name}/n": 1.0}
+        statistics: Statistics = {logged(name): value, f"{logged(name)}/n": 1.0}
         # Between an update and the next pass, a scalar belongs to the step just finished,
         # unless the loop has shown that it logs this name ahead of the pass.
         if self._step is None and self._last is not None and name not in self._last.logged_first:
@@ -125,12 +133,15 @@ class Session:
             step = self._begin()
             if not step.has_run:
                 step.logged_first.add(name)
-            step.report.tally.add(MODEL, statistics)
+            (step.latest if name == "loss" else step.report).tally.add(MODEL, statistics)
 
     def forward_begins(self) -> Tier:
         self._in_backward = False  # In case the last one raised.
         self._optimizers.reset()
-        return self._begin_anew().report.tier
+        step = self._begin_anew()
+        step.passes.absorb(step.latest)
+        step.latest = StepReport(step.report.step, step.report.tier)
+        return step.report.tier
 
     @guarded
     def gradient_accumulated(self) -> None:
@@ -147,6 +158,8 @@ class Session:
         self._in_backward, self._accumulated = True, private.backward_accumulates()
         private.after_backward(self._backward_ends)
         self._model.activations.close_pass()
+        if self._model.parameters.some_are_lazy:
+            self._model.refresh()  # The pass may have given them their shapes.
         step = self._begin_anew()
         if self._model.parameters.gradients_were_discarded():
             step.passes = StepReport(step.report.step, step.report.tier)
@@ -162,7 +175,10 @@ class Session:
         self._in_backward = False
         step = self._step if self._accumulated else None
         self._model.activations.end_backward(step.passes if step else None)
-        if step is not None:
+        if step is not None and step.piecemeal:
+            self._finish_if_all_stepped(step)
+        elif step is not None:
+            step.backwards += 1
             self._read_gradients(step)
             if not self._optimizers.all:
                 self._read_weights(step)
@@ -186,6 +202,8 @@ class Session:
     @guarded
     def update_begins(self, optimizer: Optimizer) -> None:
         self._scaler_steps = None
+        if private.backward_task() >= 0:
+            self.gradient_accumulated()
         if self._step is not None and optimizer in self._step.stepped:
             self.finish_step()
         step = self._begin()
@@ -202,22 +220,30 @@ class Session:
             step.report.tally.add(MODEL, {"skipped": (overflowed > 0).double().reshape(())})
         if step.scale is None and scale is not None:
             step.scale = scale.double().reshape(())
-        if step.gradients is None:
+        read_applied, optimized = self._model.parameters.read_applied, parameters_of(optimizer)
+        if step.piecemeal or private.backward_task() >= 0:
+            step.piecemeal, step.gradients = True, StepReport(step.report.step, step.report.tier)
+            read_applied(step.report.tally, "grad_norm", optimized, None)
+        elif step.gradients is None:
             # No backward was seen, so these gradients are all that there is to know.
             step.scale = scale if scale is None else step.scale
+            step.report.unseen_because = _NO_BACKWARD
             self._read_gradients(step)
         elif step.report.tier >= Tier.FULL:
-            optimized = parameters_of(optimizer)
-            self._model.parameters.read_applied_gradients(step.report.tally, optimized, scale)
+            read_applied(step.report.tally, "applied_grad_norm", optimized, scale)
 
     @guarded
     def update_ends(self, optimizer: Optimizer) -> None:
         step = self._begin()
         step.stepped.add(optimizer)
+        if private.backward_task() < 0:
+            self._finish_if_all_stepped(step)
+
+    def _finish_if_all_stepped(self, step: _Step) -> None:
         if len(step.stepped) == len(self._optimizers.all):
             self.finish_step()
 
-    def state_was_loaded(self, optimizer: Optimizer) -> None:
+    def count_changed(self) -> None:
         self._numbering.unsettled = True
 
     @guarded
@@ -238,7 +264,7 @@ class Session:
             return
         report, self._last = step.report, step
         try:
-            for part in filter(None, (step.passes, step.gradients)):
+            for part in filter(None, (step.passes, step.latest, step.gradients)):
                 report.absorb(part)
             if step.scale is not None:
                 report.tally.add(MODEL, {"loss_scale": step.scale})
@@ -246,9 +272,11 @@ class Session:
                     report.tally.add(MODEL, {"skipped": 0.0})
             elif self._optimizers.scale_themselves:
                 _withhold_gradients(report)
+            if 0 < len(step.stepped) < len(self._optimizers.all):
+                self._model.parameters.forget_gradients(report, self._optimizers.idle(step.stepped))
             self._model.end_step(report, updated=bool(step.stepped))
         finally:
-            step.passes = step.gradients = StepReport(report.step, report.tier)
+            step.passes = step.latest = step.gradients = StepReport(report.step, report.tier)
             self.outlet.submit(report)
 
     def _begin_anew(self) -> _Step:
@@ -278,9 +306,19 @@ class Session:
     def _settle_numbering(self) -> None:
         if self._last is None:
             self.outlet.meet(self.outlet.ranks or self._join_ranks())
-        step = self._numbering.settle(self.outlet.skipped_steps)
+        step = self._numbering.settle(self._uncounted_steps)
         if (ranks := self.outlet.ranks) is not None and ranks.together:
             self._numbering.continue_at(ranks.agree_on_step(step))
+
+    def _uncounted_steps(self, optimizer: Optimizer) -> list[int]:
+        """The steps so far that a scaler kept from the optimizer, or that others took alone."""
+        run = self.outlet.run()
+        steps, skipped = run.table("skipped").series(MODEL)
+        uncounted = set(steps[skipped > 0].tolist())
+        names = self._model.parameters.names_of(parameters_of(optimizer))
+        if len(self._optimizers.all) > 1 and len((own := run.table("grad_norm", names)).steps):
+            uncounted |= {*run.steps.tolist()} - {*own.steps[own.present.any(axis=1)].tolist()}
+        return sorted(uncounted)
 
     def _read_gradients(self, step: _Step) -> None:
         step.gradients = StepReport(step.report.step, step.report.tier)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,12 +45,14 @@ def snapshot(
         torch.inference_mode(False),
         torch.enable_grad(),
         _restored(model),
+        _gradients_set_aside(list(model.parameters())),
     ):
         session = Session(model, Optimizers(None), info=info, schedule=Schedule(), blocks=blocks)
         with closing(session):
             loss = _checked(loss_fn(model))
             session.log("loss", float(loss.detach()))
-            loss.backward()
+            with _gradients_set_aside(_leaves(loss, apart_from=model)):
+                loss.backward()
             session.step_by_hand()
     return session.outlet.run()
 
@@ -67,27 +70,57 @@ def _checked(result: Any) -> Tensor:
     return loss
 
 
+def _leaves(loss: Tensor, apart_from: nn.Module) -> list[Tensor]:
+    """The other tensors that backward gives a gradient, such as those of a model around it."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    own = set(map(id, apart_from.parameters()))
+    leaves = [node.variable for node in seen if hasattr(node, "variable")]
+    return [leaf for leaf in leaves if id(leaf) not in own]
+
+
+@contextmanager
+def _gradients_set_aside(tensors: Sequence[Tensor]) -> Iterator[None]:
+    gradients = [tensor.grad for tensor in tensors]
+    for tensor in tensors:
+        tensor.grad = None
+    try:
+        yield
+    finally:
+        for tensor, gradient in zip(tensors, gradients, strict=True):
+            tensor.grad = gradient
+
+
 @contextmanager
 def _restored(model: nn.Module) -> Iterator[None]:
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    modules = [(module, module.training, dict(module._buffers)) for module in model.modules()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    modules = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+    clipped = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm]
+    changing = filterfalse(nn.parameter.is_lazy, (*model.buffers(), *clipped))
+    tensors = [(tensor, tensor.detach().clone()) for tensor in changing]
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = {p.device for p, _ in gradients if p.device.type not in ("cpu", "meta")}
+    devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
     kind = next((device.type for device in devices), "cpu")
-    for parameter, _ in gradients:
-        parameter.grad = None
     try:
         with torch.random.fork_rng([device.index for device in devices], device_type=kind):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
-        for module, training, own_buffers in modules:
-            module.training = training
-            module._buffers.update(own_buffers)
-        for buffer, saved in buffers:
-            if not buffer.is_meta and not torch.equal(buffer, saved):
-                buffer.data.copy_(saved)
+        for module, attributes, buffers in modules:
+            module.training = attributes["training"]
+            module._buffers.update(buffers)
+            # A cache's buffer must agree with the attributes that describe it. Those of torch's
+            # own modules, such as DDP, must agree with state that cannot be put back.
+            if not type(module).__module__.startswith("torch."):
+                for name in module._buffers.keys() - buffers.keys():
+                    del module._buffers[name]
+                vars(module).clear()
+                vars(module).update(attributes)
+        for tensor, saved in tensors:
+            if tensor.shape != saved.shape:
+                tensor.data = saved
+            elif not tensor.is_meta and not torch.equal(tensor, saved):
+                tensor.data.copy_(saved)

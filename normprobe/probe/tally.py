@@ -7,7 +7,7 @@ under the same name plus `/n`.
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,11 @@ from normprobe.tensors import Scalar
 #: totals[statistic][site]: a float, or for `act_median` a histogram as a list.
 Totals = dict[str, dict[str, Any]]
 Statistics = dict[str, Scalar]
+
+
+def logged(name: str) -> str:
+    """The statistic for a scalar of the user's, whose name must not select a merge rule."""
+    return f"log:{name}:"
 
 
 def _larger(a: float, b: float) -> float:
@@ -37,7 +42,7 @@ def merge_rule(statistic: str) -> Callable[[Any, Any], Any]:
         return _larger
     if statistic.endswith("_min") or statistic == "row_norm_median":
         return _smaller
-    if statistic.endswith(("_norm", "_rms")) and not statistic.startswith("log:"):
+    if statistic.endswith(("_norm", "_rms")):
         return _in_quadrature
     if statistic == "act_median":
         return lambda a, b: list(map(operator.add, a, b))
@@ -77,6 +82,12 @@ class Tally:
     def drop(self, statistic: str) -> None:
         self._entries.pop(statistic, None)
 
+    def drop_sites(self, statistic: str, unwanted: Container[str]) -> None:
+        pairs = zip(*self._entries.pop(statistic, ([], [])), strict=True)
+        for site, value in pairs:
+            if site not in unwanted:
+                self.add(site, {statistic: value})
+
     def shows_nonfinite(self) -> bool:
         """Among the values that are on the host already."""
         values = (value for _, values in self._entries.values() for value in values)
@@ -84,7 +95,7 @@ class Tally:
 
     def holds_nan(self) -> bool:
         """Or an infinite loss. Unlike `shows_nonfinite`, this waits for the device."""
-        for statistic in ("loss", "loss_share", "log:loss", "act_max", "grad_norm"):
+        for statistic in ("loss", "loss_share", logged("loss"), "act_max", "grad_norm"):
             for value in map(float, self._entries.get(statistic, ((), ()))[1]):
                 if math.isnan(value) or (math.isinf(value) and "loss" in statistic):
                     return True

@@ -88,7 +88,7 @@ def metrics_of(totals: Totals, report: StepReport, ranks: int) -> dict[str, dict
     if "loss_share" in totals:
         values["loss"] = {MODEL: totals["loss_share"][MODEL] * data_parallel / ranks}
     for name in [name for name in values if name.startswith("log:")]:
-        values[name.removeprefix("log:")] = values.pop(name)
+        values[name.removeprefix("log:")[:-1]] = values.pop(name)
     for site, metric in report.unknown:
         for name in values if metric == "*" else [metric] if metric in values else []:
             values[name].pop(site, None)

@@ -133,7 +133,8 @@ class Writer:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise NormProbeError(
-                f"Another writer is using {folder}. Close it, or choose another folder."
+                f"Another writer is using {folder}. Close it, or choose another folder. "
+                "A Probe stays open until close(), also in an earlier notebook cell."
             ) from None
         except OSError as error:
             raise NormProbeError(f"Cannot write to {folder}: {error.strerror}.") from error

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -56,7 +56,7 @@ def given_stacks(root: Part, blocks: Sequence[Sequence[nn.Module]]) -> list[Cand
     """The stacks that the user passed as `blocks=`."""
     parts = {id(part.module): part for part in root.walk()}
     stacks: list[Candidate] = []
-    for modules in blocks:
+    for modules in blocks if isinstance(blocks, Iterable) else [blocks]:
         if not hasattr(modules, "__len__") or not len(modules):
             raise NormProbeError(
                 "blocks must be a list of non-empty lists of modules, one list a stack, such as "

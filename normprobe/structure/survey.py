@@ -52,6 +52,11 @@ class Outline:
         firsts = [stack.blocks[0].members[0].name for stack in self.stacks]
         return [n for n in self.parts if not n or any(f.startswith(n + ".") for f in firsts)]
 
+    def is_block(self, name: str) -> bool:
+        """Whether one call of this module is a whole block."""
+        block = self.owners[name][1] if name in self.owners else None
+        return block is not None and block.name == name and block.is_callable
+
     def parameters(self) -> dict[str, nn.Parameter]:
         """Of a live model. A tied tensor appears under each of its names."""
         return {

@@ -141,11 +141,13 @@ class Trace:
         self.calls: list[Call] = []
         #: Adds and norms so far.
         self.joins = 0
+        #: For each class of block, which of its outputs make the stream.
+        self.streams: dict[str, tuple[int, ...]] = {}
         self._buffers = {id(buffer) for buffer in buffers}
         self._made_by = WeakIdKeyDictionary()
         self._views_of = WeakIdKeyDictionary()
         self._repeats: dict[str, int] = {}
-        self._open: Call | None = None
+        self.open_call: Call | None = None
 
     def declare_constant(self, tensor: Tensor | None) -> None:
         self._buffers.add(id(tensor))
@@ -167,11 +169,11 @@ class Trace:
     def enter(self, part: Part, hidden: Tensor | None) -> None:
         source = None if hidden is None else self.node_of(hidden)
         repeat = self._repeats[part.name] = self._repeats.get(part.name, -1) + 1
-        self._open = Call(part.name, repeat, self._open, source, len(self.nodes))
-        self.calls.append(self._open)
+        self.open_call = Call(part.name, repeat, self.open_call, source, len(self.nodes))
+        self.calls.append(self.open_call)
 
     def leave(self, part: Part, hidden: Tensor | None) -> None:
-        call = self._open
+        call = self.open_call
         if call is None:
             return
         if hidden is not None:
@@ -182,7 +184,7 @@ class Trace:
                 call.output = self._add(op, [call.input], hidden)
             call.output.normalizes |= part.is_norm and call.output is not call.input
         call.end, call.joins = len(self.nodes), self.joins
-        self._open = call.parent
+        self.open_call = call.parent
 
     def node_of(self, tensor: Tensor) -> Node:
         node: Node | None = self._made_by.get(tensor)
@@ -197,7 +199,7 @@ class Trace:
 
     def _add(self, op: str, inputs: list[Node], tensor: Tensor) -> Node:
         live = [node for node in inputs if not node.constant]
-        node = Node(len(self.nodes), op, inputs, _shape(tensor), self._open, constant=not live)
+        node = Node(len(self.nodes), op, inputs, _shape(tensor), self.open_call, constant=not live)
         statistics = sum(source.statistic for source in live)
         # A sum that leaves the features in place combines experts or streams.
         reduces = op != "sum" or node.shape[-1:] != inputs[0].shape[-1:]
@@ -222,4 +224,6 @@ def _memory(tensor: Tensor) -> Tensor:
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
+    if nn.parameter.is_lazy(tensor):
+        return ()
     return (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)

@@ -58,7 +58,8 @@ def visits_of(stack: Candidate, trace: Trace, weighted: set[str]) -> list[Visit]
         limits.setdefault(visit, following.calls[0].start)
     for visit in visits:
         _dissect(visit, trace, limits.get(visit, len(trace.nodes)))
-    return visits
+    # Stochastic depth may return a block's input as it came, which tells nothing of the block.
+    return [v for v in visits if v.output is None or v.output is not v.calls[0].input]
 
 
 def _dissect(visit: Visit, trace: Trace, limit: int) -> None:

@@ -2,13 +2,14 @@
 
 import json
 import signal
+import sys
 
 import pytest
 from models import Gpt, tokens
 from processes import TWO_RANKS, python
 from twin import assert_matches, expected_values
 
-from normprobe import NormProbeError, load_run
+from normprobe import NormProbeError, NormProbeWarning, load_run
 from normprobe.integrations.script import run_script
 
 RUN = ["-m", "normprobe_cli", "run"]
@@ -23,6 +24,13 @@ optimizer = torch.optim.AdamW(model.parameters())
 train(model, optimizer, 3)
 print("arguments", sys.argv[1:])
 """
+
+
+@pytest.fixture(autouse=True)
+def restored_interpreter(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    monkeypatch.setattr(sys, "path", sys.path[:])
 
 
 def write_script(folder, ending="", body=SCRIPT):
@@ -76,6 +84,33 @@ def test_another_models_run_is_refused_at_the_first_step_and_kept(tmp_path):
     with pytest.raises(NormProbeError, match="another model"):
         run_script(other, [], out, replace=False, every=10)
     assert load_run(out).steps.tolist() == [0, 1, 2]
+
+
+def test_a_larger_model_takes_over_and_the_first_ones_run_is_kept(tmp_path):
+    ending = """
+optimizer = torch.optim.AdamW(teacher.lm_head.parameters())
+optimizer.add_param_group({"params": teacher.h.parameters()})
+train(teacher, optimizer, 2)
+torch.optim.SGD(Gpt().parameters(), 0.1)
+"""
+    out = tmp_path / "out"
+    with pytest.warns(NormProbeWarning, match="not probed"):
+        run_script(write_script(tmp_path, ending), [], out, replace=False, every=10)
+    runs = [load_run(out), load_run(out / "earlier-1")]
+    assert [(len(r.layout.stacks[0].blocks), len(r.steps)) for r in runs] == [(5, 2), (3, 3)]
+
+
+def test_the_script_sees_what_python_would_show_it(tmp_path):
+    ending = """
+import atexit, pickle
+class Own: pass
+os.mkdir("elsewhere"), os.chdir("elsewhere"), os.system("echo noise")
+assert os.path.exists(__file__)
+atexit.register(lambda: open("saved", "wb").write(pickle.dumps(Own())))
+"""
+    done = python(*RUN, "--out", "out", "--json", write_script(tmp_path, ending).name, cwd=tmp_path)
+    assert json.loads(done.stdout)["report"] == str(tmp_path / "out" / "report.html")
+    assert b"Own" in (tmp_path / "elsewhere" / "saved").read_bytes()
 
 
 def test_a_script_that_is_missing_or_trains_nothing(tmp_path):
