@@ -96,7 +96,7 @@ def _gradients_set_aside(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def _restored(model: nn.Module) -> Iterator[None]:
-    modules = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+    modules = [(m, m.training, dict(vars(m)), dict(m._buffers)) for m in model.modules()]
     clipped = [m.weight for m in model.modules() if isinstance(m, nn.Embedding) and m.max_norm]
     changing = filterfalse(nn.parameter.is_lazy, (*model.buffers(), *clipped))
     tensors = [(tensor, tensor.detach().clone()) for tensor in changing]
@@ -109,18 +109,19 @@ def _restored(model: nn.Module) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for module, attributes, buffers in modules:
-            module.training = attributes["training"]
-            module._buffers.update(buffers)
-            # A cache's buffer must agree with the attributes that describe it. Those of torch's
-            # own modules, such as DDP, must agree with state that cannot be put back.
-            if not type(module).__module__.startswith("torch."):
-                for name in module._buffers.keys() - buffers.keys():
-                    del module._buffers[name]
-                vars(module).clear()
-                vars(module).update(attributes)
-        for tensor, saved in tensors:
-            if tensor.shape != saved.shape:
-                tensor.data = saved
-            elif not tensor.is_meta and not torch.equal(tensor, saved):
-                tensor.data.copy_(saved)
+        changed = [(tensor, saved) for tensor, saved in tensors if not _same(tensor, saved)]
+        changed_ids = {id(tensor) for tensor, _ in changed}
+        for module, training, attributes, buffers in modules:
+            module.training = training
+            before, now = ({*map(id, table.values())} for table in (buffers, module._buffers))
+            if before != now or before & changed_ids:
+                # A cache's buffer must agree with the attributes that describe it.
+                for table, saved in ((vars(module), attributes), (module._buffers, buffers)):
+                    table.clear()
+                    table.update(saved)
+        for tensor, values in changed:
+            tensor.data = tensor.data.copy_(values) if tensor.shape == values.shape else values
+
+
+def _same(tensor: Tensor, saved: Tensor) -> bool:
+    return tensor.is_meta or torch.equal(tensor, saved)
