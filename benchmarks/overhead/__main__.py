@@ -1,10 +1,11 @@
-"""python -m benchmarks.overhead [--device cuda] [--compile] [--steps 200] [--only NAME...]
+"""python -m benchmarks.overhead [--device cuda] [--compile] [--rounds 2] [--only NAME...]
 
 The contenders take turns in one process, a few steps at a time, so drift hits them all alike.
 """
 
 import argparse
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -18,9 +19,11 @@ import torch
 from benchmarks.overhead.contenders import CONTENDERS
 from benchmarks.overhead.training import SHAPES, Training
 
-TURN, WARM_UP = 10, 3
-# TorchLens wraps torch's functions for the whole process, so it runs after the others.
-LAST = "TorchLens"
+# A round of 200 steps holds one of normprobe's detail steps.
+TURN, TURNS, WARM_UP = 10, 20, 3
+# These meet the bare step alone, at the end. The first works on in another process, and the
+# second wraps torch's functions for good, so either would slow the others.
+APART = ("wandb.watch", "TorchLens")
 
 
 def seconds_per_step(names, shape, options, turns):
@@ -38,14 +41,15 @@ def seconds_per_step(names, shape, options, turns):
         for step in list(steps.values()) * WARM_UP:
             step()
         times = {name: [] for name in names}
-        for turn in range(turns):
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        chance = random.Random(0)
+        for _ in range(turns):
+            for name in chance.sample(names, len(names)):
                 wait()
-                start = options.clock()
+                start = time.perf_counter()
                 for _ in range(TURN):
                     steps[name]()
                 wait()
-                times[name].append((options.clock() - start) / TURN)
+                times[name].append((time.perf_counter() - start) / TURN)
     return times
 
 
@@ -60,29 +64,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SHAPES, default="cpu")
     parser.add_argument("--compile", action="store_true")
-    parser.add_argument("--steps", type=int, default=200, help="200 hold one detail step")
+    parser.add_argument("--rounds", type=int, default=2, help="each with fresh models")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of contenders' names")
-    parser.add_argument(
-        "--cpu-time",
-        dest="clock",
-        action="store_const",
-        const=time.process_time,
-        default=time.perf_counter,
-        help="for a busy machine, with OMP_NUM_THREADS=1",
-    )
     options = parser.parse_args()
     names = [n for n in CONTENDERS if n == "bare" or any(part in n for part in options.only)]
     shapes = SHAPES[options.device]
     cells = {name: [] for name in names}
+    together = [name for name in names if name not in APART]
     for shape in shapes:
-        together = [name for name in names if name != LAST]
-        times = seconds_per_step(together, shape, options, options.steps // TURN)
+        rounds = [seconds_per_step(together, shape, options, TURNS) for _ in range(options.rounds)]
+        times = {name: [turn for found in rounds for turn in found[name]] for name in together}
         cells["bare"].append(f"{statistics.mean(times['bare']) * 1e3:.1f} ms")
         for name in together[1:]:
             cells[name].append(added(times[name], times["bare"]))
-    for shape in shapes if LAST in names else []:
-        times = seconds_per_step(["bare", LAST], shape, options, 2)
-        cells[LAST].append(added(times[LAST], times["bare"]))
+    for name in (name for name in names if name in APART):
+        for shape in shapes:
+            times = seconds_per_step(["bare", name], shape, options, 3)
+            cells[name].append(added(times[name], times["bare"]))
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads\n")
     print("| |", " | ".join(map(str, shapes)), "|\n|---|" + "---|" * len(shapes))
     for name, row in cells.items():

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from normprobe.probe.optimizers import Optimizers
-from normprobe.probe.parameters import ParameterReader
+from normprobe.probe.parameters import Listener, ParameterReader
 from normprobe.probe.plan import Plan
 from normprobe.probe.reader import ActivationReader, Host
 from normprobe.probe.schedule import Tier
@@ -23,10 +23,7 @@ _NO_TAP = (
 )
 
 
-class Session(Host, Protocol):
-    @property
-    def awaits_gradient(self) -> bool: ...
-    def gradient_accumulated(self) -> None: ...
+class Session(Host, Listener, Protocol): ...
 
 
 class ModelReader:
@@ -87,15 +84,11 @@ class ModelReader:
 
     def _attach_parameters(self) -> None:
         plan = self.activations.plan
-        self.parameters = ParameterReader(self._model, plan.outline, self._on_gradient)
+        self.parameters = ParameterReader(self._model, plan.outline, self._session)
         plan.adopt_parameters(self.parameters.names, self.parameters.tensor_parallel)
         modules = () if self.parameters.are_swapped else self._model.modules()
         self._tables = [module._parameters for module in modules if module._parameters]
         self._seen = self._fingerprint()
-
-    def _on_gradient(self) -> None:
-        if self._session.awaits_gradient:
-            self._session.gradient_accumulated()
 
     def _fingerprint(self) -> list[Any]:
         parameters = chain.from_iterable(table.values() for table in self._tables)

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +22,16 @@ from normprobe.tensors import l1_norm, l2_norms, row_norms
 _CLEARED = "`.grad` was taken away during backward, as DeepSpeed and optimizers in hooks do"
 
 
-class ParameterReader:
-    """`on_gradient` is called whenever backward has added to some parameter's gradient."""
+class Listener(Protocol):
+    """Is told, once a backward, that it has added to some parameter's gradient."""
 
-    def __init__(self, model: nn.Module, outline: Outline, on_gradient: Callable[[], None]) -> None:
+    @property
+    def awaits_gradient(self) -> bool: ...
+    def gradient_accumulated(self) -> None: ...
+
+
+class ParameterReader:
+    def __init__(self, model: nn.Module, outline: Outline, listener: Listener) -> None:
         groups = private.fsdp2_groups(model)
         fsdp1 = shards.uses_fsdp1(model)
         #: FSDP swaps its modules' parameters during every pass.
@@ -55,7 +62,7 @@ class ParameterReader:
             for part in outline.parts.values()
             if isinstance(part.module, nn.Embedding) and id(part.module.weight) in self.names
         }
-        self._on_gradient = on_gradient
+        self._listener = listener
         self._reached: set[int] = set()
         self._handles = [
             _hook(parameter, self._accumulated) for parameter in self._readable.values()
@@ -200,7 +207,8 @@ class ParameterReader:
 
     def _accumulated(self, parameter: Tensor) -> None:
         self._reached.add(id(parameter))
-        self._on_gradient()
+        if self._listener.awaits_gradient:
+            self._listener.gradient_accumulated()
 
     def _weights(self, names: Iterable[str]) -> list[Tensor]:
         weights: list[Tensor] = [self._readable[name] for name in names]

@@ -112,7 +112,7 @@ def on_gradient(x: Tensor, callback: Callable[[Tensor], None]) -> None:
         base is not None and type(x) is Tensor and not x.is_nested and base.numel() == x.numel()
     )
     if base is None or not covers or base.grad_fn is None or not base.is_contiguous():
-        x.register_hook(callback)
+        private.hook_gradient(x, callback)
         return
     # Changing a view in place silently drops its hooks, but not those of its base.
     size, stride, view_was_reached = x.shape, x.stride(), [False]
@@ -126,5 +126,5 @@ def on_gradient(x: Tensor, callback: Callable[[Tensor], None]) -> None:
             callback(gradient.contiguous().as_strided(size, stride))
         view_was_reached[0] = False
 
-    x.register_hook(on_view)
-    base.register_hook(on_base)
+    private.hook_gradient(x, on_view)
+    private.hook_gradient(base, on_base)

@@ -1,5 +1,6 @@
 """The private torch APIs that the probe leans on. tests/probe/test_private.py pins each one."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
@@ -52,6 +53,15 @@ without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_cur
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 #: Several times quicker than entering `torch.no_grad()`.
 set_grad_enabled = torch._C._set_grad_enabled
+
+
+def hook_gradient(tensor: Tensor, callback: Callable[[Any], None]) -> None:
+    """`register_hook` without the handle for removing it, which is most of its cost."""
+    if type(tensor) is Tensor and tensor._backward_hooks is None and (node := tensor.grad_fn):
+        tensor._backward_hooks = OrderedDict({-1: callback})
+        node._register_hook_dict(tensor)
+    else:
+        tensor.register_hook(callback)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -105,8 +105,10 @@ class Tally:
         """Start copying device values to the host, without waiting for them."""
         waiting: dict[tuple[torch.device, torch.dtype], list[tuple[list[Any], int]]] = {}
         for _, values in self._entries.values():
+            if set(map(type, values)) == {float}:
+                continue
             for index, value in enumerate(values):
-                if type(value) is float or not isinstance(value, Tensor):
+                if not isinstance(value, Tensor):
                     continue
                 if value.is_cpu:
                     values[index] = value.tolist()

@@ -65,8 +65,10 @@ def l2_norms(tensors: Sequence[Tensor]) -> list[Scalar]:
     """`l2_norm` of each tensor, with many tensors to a call."""
     groups: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        shape = None if _fits_device_kernel(tensor) else tensor.shape
-        groups[tensor.device, tensor.dtype, shape].append(index)
+        if tensor.is_cpu or not _fits_device_kernel(tensor):
+            groups[tensor.is_cpu, tensor.dtype, tensor.shape].append(index)
+        else:
+            groups[tensor.device, tensor.dtype, None].append(index)
     norms: dict[int, Scalar] = {}
     for key, indices in groups.items():
         reduce = _device_norms if key[-1] is None else _norms_of_alike

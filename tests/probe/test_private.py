@@ -73,3 +73,12 @@ def test_the_compilers_setting_is_restored():
     with private.compiler_sees_hooks(), private.compiler_sees_hooks():
         assert not torch._dynamo.config.skip_nnmodule_hook_guards
     assert torch._dynamo.config.skip_nnmodule_hook_guards == before
+
+
+def test_a_gradient_hook_fires_and_leaves_room_for_the_users_own():
+    seen, y = [], torch.ones(1, requires_grad=True) * 2
+    private.hook_gradient(y, lambda gradient: seen.append(("ours", float(gradient))))
+    y.register_hook(lambda gradient: seen.append(("theirs", float(gradient))))
+    private.hook_gradient(y, lambda gradient: seen.append(("again", float(gradient))))
+    (3 * y).backward()
+    assert seen == [("ours", 3), ("theirs", 3), ("again", 3)]
