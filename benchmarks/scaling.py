@@ -3,6 +3,7 @@
 CPU seconds of the public functions on a base input, and on inputs ten times larger in one way.
 """
 
+import gc
 import tempfile
 import time
 from dataclasses import replace
@@ -28,6 +29,9 @@ def seconds(shape, steps, copies, folder):
     times = {}
 
     def timed(name, function, *args):
+        # A collection of all that torch has imported would fall on one call at random.
+        gc.collect()
+        gc.freeze()
         start = time.process_time()
         result = function(*args)
         times[name] = time.process_time() - start

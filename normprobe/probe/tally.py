@@ -10,12 +10,14 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from normprobe.tensors import Scalar
 
-#: totals[statistic][site]: a float, or for `act_median` a histogram as a list.
+#: totals[statistic][site]: a float, or for `act_median` a histogram as [bin, count] pairs.
 Totals = dict[str, dict[str, Any]]
 Statistics = dict[str, Scalar]
 
@@ -44,8 +46,6 @@ def merge_rule(statistic: str) -> Callable[[Any, Any], Any]:
         return _smaller
     if statistic.endswith(("_norm", "_rms")):
         return _in_quadrature
-    if statistic == "act_median":
-        return lambda a, b: list(map(operator.add, a, b))
     return operator.add
 
 
@@ -111,11 +111,11 @@ class Tally:
                 if not isinstance(value, Tensor):
                     continue
                 if value.is_cpu:
-                    values[index] = value.tolist()
+                    values[index] = _pairs(value.numpy()) if value.dim() else float(value)
                 else:
                     waiting.setdefault((value.device, value.dtype), []).append((values, index))
         for (device, _), slots in waiting.items():
-            flat = torch.cat([values[index].reshape(-1) for values, index in slots])
+            flat = torch.cat([values[index].reshape(-1) for values, index in slots]).double()
             self._copies.append((slots, *copy_to_host(flat, device)))
             for values, index in slots:
                 values[index] = values[index].shape
@@ -128,10 +128,11 @@ class Tally:
         """The merged values. Call `fetch` first; this waits for copies still under way."""
         for slots, host, event in self._copies:
             event.synchronize()
-            numbers = iter(host.tolist())
+            numbers, end = np.asarray(host), 0
             for values, index in slots:
-                shape = values[index]
-                values[index] = [next(numbers) for _ in range(shape[0])] if shape else next(numbers)
+                shape, start = values[index], end
+                end += shape.numel()
+                values[index] = _pairs(numbers[start:end]) if shape else float(numbers[start])
         self._copies.clear()
         totals: Totals = {}
         for statistic, (sites, values) in self._entries.items():
@@ -140,6 +141,12 @@ class Tally:
                 del totals[statistic]
                 merge_into(totals, statistic, zip(sites, values, strict=True))
         return totals
+
+
+def _pairs(histogram: NDArray[np.float64]) -> list[list[float]]:
+    """Most bins are empty. Two such lists merge by being joined."""
+    bins = np.flatnonzero(histogram)
+    return list(np.column_stack([bins, histogram[bins]]).tolist())
 
 
 def copy_to_host(flat: Tensor, device: torch.device) -> tuple[Tensor, Any]:

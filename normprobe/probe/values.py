@@ -75,7 +75,7 @@ def metrics_of(totals: Totals, report: StepReport, ranks: int) -> dict[str, dict
         elif name in PARAMETER_GRADIENTS and scale != 1:
             by_site = {s: _ratio(v, scale) for s, v in by_site.items()}
         elif name == "act_median":
-            by_site = {s: _median(histogram) for s, histogram in by_site.items() if any(histogram)}
+            by_site = {s: _median(histogram) for s, histogram in by_site.items() if histogram}
         elif name == "pad_nonfinite":
             by_site = {s: v * data_parallel / ranks for s, v in by_site.items() if v}
         elif name == "act_max":
@@ -132,8 +132,9 @@ def _ratio(top: float, bottom: float) -> float:
     return top / bottom if bottom else math.nan
 
 
-def _median(histogram: list[float]) -> float:
+def _median(histogram: list[list[float]]) -> float:
     """Bin i counts the magnitudes whose bfloat16 bit pattern is i."""
-    below = np.cumsum(histogram)
+    bins, counts = np.array(histogram).T
+    below = np.cumsum(np.bincount(bins.astype(np.intp), counts))
     pattern = np.searchsorted(below, (below[-1] + 1) // 2)
     return float(np.array(pattern << 16, dtype=np.uint32).view(np.float32))
