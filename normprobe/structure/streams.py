@@ -46,8 +46,12 @@ def _find_stream(trace: Trace, part: Part, inputs: Any, output: Any) -> Stream:
         takes_two = len(_alike(inputs, like)) > 1 or any(
             a is None for a in (*args, *kwargs.values())
         )
+        # A reversible block's second output has a skip path too, from its second input.
+        sources = map(trace.node_of, _alike(inputs, like))
+        others = (Flow(trace, source, call.start, len(trace.nodes)).carrying for source in sources)
+        carrying = flow.carrying.union(*others)
         for branch, skip in ((0, 1), (1, 0)):
-            apart = nodes[skip] in flow.carrying and nodes[branch] not in flow.carrying
+            apart = nodes[skip] in carrying and nodes[branch] not in carrying
             if takes_two and apart and nodes[branch].descends_from(nodes[skip]):
                 return branch, skip
         # A fused kernel hides the add.

@@ -74,6 +74,17 @@ def test_a_memory_returned_ahead_of_the_stream_is_passed_over(reentrant):
         assert_blocks_like_plain_gpt(run, step)
 
 
+def test_two_streams_that_each_have_a_skip_path_are_not_added():
+    class Coupled(Block):
+        def forward(self, first, second):
+            first = first + self.attn(self.ln_1(second))
+            return first, second + self.mlp(self.ln_2(first))
+
+    model = Gpt(Coupled, run_block=lambda block, x: torch.mul(*block(x, 2 * x)))
+    run = snapshot(model, loss_of)
+    assert_matches(run, 0, expected_values(model, loss_of, run.layout))
+
+
 def test_a_block_that_passes_its_input_on_in_the_first_pass():
     class Skipping(Block):
         skips = False
